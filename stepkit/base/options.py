@@ -1,0 +1,133 @@
+"""How a recipe is run. Each field is a flag, and its comment is the flag's help."""
+
+import dataclasses
+import numbers
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from stepkit.base.errors import StepkitError, listing, suggestion
+from stepkit.base.selection import parse_selection
+from stepkit.base.spans import parse_duration, parse_interval
+
+PlanName = Literal["auto", "eager", "graph"]
+BatchNormMode = Literal["synced", "local"]
+
+_LEAST = {
+    "epochs": 0,
+    "steps": 0,
+    "steps_per_epoch": 1,
+    "eval_steps": 1,
+    "seed": 0,
+    "threads": 1,
+    "keep": 1,
+    "patience": 1,
+}
+_SEED_LIMIT = 2**32  # NumPy's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to run."""
+
+    # Train until this many epochs are done in all. With no steps either: 1.
+    epochs: int | None = None
+    # Train until this many steps are done in all.
+    steps: int | None = None
+    # Steps in an epoch, from a stream that carries on across epochs. Default: one pass over the data.
+    steps_per_epoch: int | None = None
+    # Batches in an evaluation. Default: one pass over the evaluation data.
+    eval_steps: int | None = None
+    # Seed of the first weights, the order of the data and every draw.
+    seed: int = 0
+    # Folder for checkpoints and records. A run that is already there is continued.
+    run_dir: str | Path | None = None
+    # auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
+    devices: Any = "auto"
+    # graph runs many steps per call; eager runs plain Python, to debug; auto is graph.
+    plan: PlanName = "auto"
+    # CPU threads inside one op. Default: one a core, or what the run started with.
+    threads: int | None = None
+    # On several devices: statistics of the whole batch (synced), or of each device's share (local).
+    batch_norm: BatchNormMode = "synced"
+    # all, models, optimizers, or names: generator,g_optimizer or encoder=backbone. The rest starts fresh.
+    restore: str | Sequence[str] | None = None
+    # Another run, a checkpoint or a Keras file to start from. Ignored once this run has a checkpoint.
+    init_from: str | Path | None = None
+    # Also save within epochs, by steps (500) or by time (10m).
+    save_every: int | str | None = None
+    # Also log within epochs, by steps (500) or by time (10m).
+    log_every: int | str | None = None
+    # How many of the newest checkpoints to keep.
+    keep: int = 5
+    # Also keep the best epoch by this metric: min:val_loss or max:val_accuracy.
+    best: str | None = None
+    # Stop after this many epochs with no better value of the best metric.
+    patience: int | None = None
+    # Save and leave after this long (90s, 10m, 1h30m), to be continued.
+    max_time: float | str | None = None
+    # Move the run in run_dir aside and start anew.
+    fresh: bool = False
+    # Continue the run although its config has changed.
+    allow_changes: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            self._check_count(name, least)
+        if self.seed >= _SEED_LIMIT:
+            raise StepkitError(f"seed is {self.seed}. Give a number below {_SEED_LIMIT}.")
+        self._check_choice("plan", get_args(PlanName))
+        self._check_choice("batch_norm", get_args(BatchNormMode))
+        self._check_path("run_dir")
+        self._check_path("init_from")
+        parse_interval("save_every", self.save_every)
+        parse_interval("log_every", self.log_every)
+        parse_duration("max_time", self.max_time)
+        if self.restore is not None:
+            parse_selection(self.restore)
+        if self.best is not None and not re.fullmatch("(min|max):.+", str(self.best)):
+            raise StepkitError(
+                f"best is {self.best!r}. Give a direction and a metric: min:val_loss or max:val_accuracy."
+            )
+
+    def _check_count(self, name: str, least: int) -> None:
+        value = getattr(self, name)
+        if value is None and getattr(Options, name) is None:
+            return
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            raise StepkitError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+        object.__setattr__(self, name, int(value))  # NumPy's integers are not JSON.
+
+    def _check_choice(self, name: str, choices: Sequence[str]) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise StepkitError(
+                f"{name} is {value!r}. Give one of: {listing(choices)}.{suggestion(str(value), choices)}"
+            )
+
+    def _check_path(self, name: str) -> None:
+        value = getattr(self, name)
+        if value is None:
+            return
+        if not isinstance(value, str | os.PathLike) or value == "" or re.match(r"\w\w+://", str(value)):
+            raise StepkitError(f"{name} is {value!r}. Give a path on a local or mounted disk.")
+
+
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def override(options: Options, **changes: Any) -> Options:
+    """The options with `changes`. Setting one total drops the default for the other."""
+    for name in changes.keys() - OPTION_NAMES:
+        hint = suggestion(name, OPTION_NAMES) or f" The options are: {listing(OPTION_NAMES)}."
+        raise StepkitError(f"There is no option named '{name}'.{hint}")
+    if changes.get("epochs") is not None or changes.get("steps") is not None:
+        changes = {"epochs": None, "steps": None, **changes}
+    options = dataclasses.replace(options, **changes)
+    if options.patience is not None and options.best is None:
+        raise StepkitError("patience needs a metric to watch. Set best too, for example to min:val_loss.")
+    if options.epochs is None and options.steps is None:
+        return dataclasses.replace(options, epochs=1)
+    return options

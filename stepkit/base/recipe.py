@@ -1,0 +1,91 @@
+"""Everything that defines a training job."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepkit.base.epoch import Hook, Logger
+from stepkit.base.errors import StepkitError, kind_of
+from stepkit.base.options import OPTION_NAMES, Options
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A step, its data and how to run them.
+
+    `step`, `data` and `eval_data` are called with `config` if there is one, and with nothing otherwise.
+    `data` and `eval_data` may also be ready-made sources.
+    """
+
+    step: Callable[..., Any]
+    data: Any
+    config: Any = None
+    eval_data: Any = None
+    hooks: Sequence[Hook] = ()
+    loggers: Sequence[Logger] = ()
+    options: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        is_built = not isinstance(self.step, type) and hasattr(self.step, "optimizers")
+        if is_built or not callable(self.step):
+            raise StepkitError(
+                f"The recipe's step is {kind_of(self.step)}. Pass the class, or a function that returns the "
+                "step, so that stepkit can build it after seeding and on the right devices."
+            )
+        if not isinstance(self.options, Options):
+            raise StepkitError(
+                f"The recipe's options are {kind_of(self.options)}. Pass stepkit.Options(...)."
+            )
+        self._check_config()
+        self._check_callables("hooks", "step", "epoch")
+        self._check_callables("loggers", "values", "iteration")
+
+    def _check_config(self) -> None:
+        if isinstance(self.config, type):
+            name = self.config.__name__
+            raise StepkitError(f"The recipe's config is the class {name}. Pass an instance: config={name}().")
+        if not dataclasses.is_dataclass(self.config):
+            return
+        for name in (each.name for each in dataclasses.fields(self.config)):
+            if name in (*OPTION_NAMES, "help"):
+                raise StepkitError(
+                    f"The config's field '{name}' collides with stepkit's own --{name.replace('_', '-')}. "
+                    "Rename the field, or set the option in the recipe's options=stepkit.Options(...)."
+                )
+
+    def _check_callables(self, name: str, *arguments: str) -> None:
+        given = getattr(self, name)
+        functions = tuple(given) if isinstance(given, Iterable) else None
+        if functions is None or not all(_accepts(function, arguments) for function in functions):
+            raise StepkitError(
+                f"The recipe's {name} must be a list of functions, each called as f({', '.join(arguments)})."
+            )
+        object.__setattr__(self, name, functions)
+
+
+def make_part(recipe: Recipe, name: str) -> Any:
+    """The recipe's `step`, `data` or `eval_data`, called unless it is ready-made."""
+    part = getattr(recipe, name)
+    if not callable(part) or (isinstance(part, Iterable) and not isinstance(part, type)):
+        return part
+    arguments = () if recipe.config is None else (recipe.config,)
+    if not _accepts(part, arguments):
+        raise StepkitError(
+            f"The recipe has a config, so its {name} is called with it. Make it take that one argument."
+            if arguments
+            else f"The recipe has no config, so its {name} is called with no arguments, but it needs some. "
+            "Pass config= to the Recipe, or give the arguments defaults."
+        )
+    return part(*arguments)
+
+
+def _accepts(function: Any, arguments: Sequence[Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in with no signature to check.
+        pass
+    return True

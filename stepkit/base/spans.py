@@ -1,0 +1,47 @@
+"""Lengths of time and intervals, as users type them."""
+
+import re
+from dataclasses import dataclass
+
+from stepkit.base.errors import StepkitError
+
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_NUMBER = r"\d+\.?\d*|\.\d+"
+_PART = rf"({_NUMBER})\s*([smhd])\s*"
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A number of steps or a length of time. With neither, it never passes."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+
+def parse_interval(option: str, value: int | str | None) -> Interval:
+    if value is None:
+        return Interval()
+    text = str(value).strip()
+    if text.isdecimal() and int(text) > 0:
+        return Interval(steps=int(text))
+    if seconds := _seconds_with_units(text):
+        return Interval(seconds=seconds)
+    raise StepkitError(
+        f"{option} is {value!r}. Give a number of steps above 0, such as 500, or a time, such as 30s or 10m."
+    )
+
+
+def parse_duration(option: str, value: float | str | None) -> float | None:
+    """Seconds. A bare number is taken as seconds too."""
+    if value is None:
+        return None
+    text = str(value).strip()
+    if seconds := float(text) if re.fullmatch(_NUMBER, text) else _seconds_with_units(text):
+        return seconds
+    raise StepkitError(f"{option} is {value!r}. Give a time above 0, such as 90s, 10m or 1h30m.")
+
+
+def _seconds_with_units(text: str) -> float | None:
+    if not re.fullmatch(f"(?:{_PART})+", text.lower()):
+        return None
+    return sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(_PART, text.lower()))

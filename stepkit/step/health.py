@@ -1,0 +1,36 @@
+"""Finds weights that training has turned non-finite."""
+
+import tensorflow as tf
+
+from stepkit.step.inventory import Inventory, Key
+
+
+class Health:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._began_finite: dict[Key, bool] = {}
+
+    def admit_new(self) -> None:
+        """Call it before new variables are trained. One that begins as inf or NaN is meant to, like a mask."""
+        for key, variable in self._weights().items():
+            if key not in self._began_finite:
+                self._began_finite[key] = _is_finite(variable)
+
+    def first_bad(self) -> Key | None:
+        weights = self._weights().items()
+        return next(
+            (key for key, each in weights if self._began_finite.get(key, True) and not _is_finite(each)), None
+        )
+
+    def _weights(self) -> dict[Key, tf.Variable]:
+        return {
+            key: variable
+            for key, variable in self._inventory.variables.items()
+            if variable.dtype.is_floating
+            and (key.owner.kind == "models" or (key.owner.kind == "variables" and variable.trainable))
+        }
+
+
+def _is_finite(variable: tf.Variable) -> bool:
+    # A finite sum settles it in one pass with no temporary; only an overflow needs the closer look.
+    return bool(tf.math.is_finite(tf.reduce_sum(variable)) or tf.reduce_all(tf.math.is_finite(variable)))

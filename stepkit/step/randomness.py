@@ -1,0 +1,101 @@
+"""Draws that depend on the seed and the position in the run, never on what was drawn before."""
+
+import hashlib
+import random
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stepkit.step import upstream
+from stepkit.step.inventory import Inventory, backing, replica_parts
+
+
+def derive_seed(*parts: int | str, bits: int = 31) -> int:
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> (64 - bits)
+
+
+def make_rng(strategy: tf.distribute.Strategy, seed: int) -> tf.random.Generator:
+    with strategy.scope():
+        start = [0, 0, derive_seed(seed, "build", bits=63)]
+        state = tf.Variable(start, dtype=tf.int64, trainable=False, name="rng")
+    # Outside the scope it does not hash the replica into each draw: the Seeder puts it into the key.
+    return tf.random.Generator(state=state, alg="philox")
+
+
+class Seeder:
+    """Sets each generator's state from the seed, a purpose, a counter and the replica."""
+
+    def __init__(
+        self, inventory: Inventory, strategy: tf.distribute.Strategy, seed: int, purpose: str
+    ) -> None:
+        self._inventory = inventory
+        self._replicas = strategy.num_replicas_in_sync
+        self._source = (seed, purpose)
+        with strategy.scope():
+            self._fallback = keras.random.SeedGenerator(0)
+        self.fallback_state = backing(self._fallback.state)
+
+    def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
+        """Call it in each replica. `used` narrows it to the variables with those ids."""
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        for state, starts, stride in self._states():
+            if used is None or any(id(part) in used for part in (state, *replica_parts(state))):
+                start = tf.gather(tf.constant(starts, tf.int64), replica)
+                state.assign(start + tf.constant(stride, tf.int64) * counter)
+
+    @contextmanager
+    def serving_unseeded_draws(self) -> Iterator[None]:
+        """Makes `keras.random.*(seed=None)` draw from a generator that is reseeded like the rest."""
+        before = upstream.swap_keras_generator(self._fallback)
+        try:
+            yield
+        finally:
+            upstream.swap_keras_generator(before)
+
+    def _states(self) -> Iterator[tuple[tf.Variable, list[list[int]], list[int]]]:
+        """Each state, its value on each replica at counter 0, and what a count adds to it."""
+        replicas = range(self._replicas)
+        if (rng := self._inventory.record.rng) is not None:
+            # Philox: the low and the high word of the position, then the key.
+            yield rng.state, [[0, 0, derive_seed(*self._source, r, bits=63)] for r in replicas], [0, 1, 0]
+        for name, generator in self._keras_generators():
+            starts = [[derive_seed(*self._source, name, r, word) for word in (0, 1)] for r in replicas]
+            yield backing(generator.state), starts, [1, 0]  # Keras counts its draws in the second word.
+
+    def _keras_generators(self) -> Iterator[tuple[int | str, Any]]:
+        yield "", self._fallback
+        for key, generator in self._inventory.seed_generators.items():
+            # Layers that were given one seed keep drawing alike, as when an image and its mask are flipped.
+            given = generator.get_config()["seed"]
+            yield str(key) if given is None else given, generator
+
+
+class OwnRandomness:
+    """Inside `with`, the global draws of Python, NumPy, TensorFlow and Keras come from a state of its own.
+
+    It can be entered again and again, and carries on where it was.
+    """
+
+    def __init__(self, *source: int | str) -> None:
+        seed = derive_seed(*source)
+        self._python = random.Random(seed).getstate()
+        self._numpy: Any = np.random.RandomState(seed).get_state()
+        self._tensorflow: tuple[Any, Any, Any] = (seed, random.Random(seed), None)
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        outer = random.getstate(), np.random.get_state()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self._python, self._numpy = outer
+        self._tensorflow = upstream.swap_global_randomness(self._tensorflow)

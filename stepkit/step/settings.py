@@ -1,0 +1,34 @@
+"""Notices a change to anything that a traced graph has frozen: flags, numbers, functions, members."""
+
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from stepkit.step.walk import PLAIN_TYPES, is_container, walk
+
+
+class Settings:
+    """The Python side of a step at one moment."""
+
+    def __init__(self, step: Any) -> None:
+        self._found = list(walk(step))  # Holds the objects, so that no id is reused.
+        self._summary = [(path, _summary(value)) for path, value in self._found]
+
+    def differ_from(self, other: "Settings") -> bool:
+        return self._summary != other._summary
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, (*PLAIN_TYPES, np.generic)):
+        return repr(value)  # Tells 1 from 1.0, and equals itself for NaN.
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, zlib.crc32(value.tobytes())
+    if isinstance(value, keras.Variable):
+        return id(value), value.trainable
+    if is_container(value):
+        return None  # Its items stand for it.
+    if hasattr(value, "__func__"):  # A bound method is made anew at each access.
+        return id(value.__func__), id(value.__self__)
+    return id(value)

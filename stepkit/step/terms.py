@@ -1,0 +1,100 @@
+"""Losses and logged values. Each is a sum and a weight, so that parts of a batch or an epoch add up."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError, kind_of
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """Values that count by their weights, such as masked tokens: the weighted sum over the total weight.
+
+    `weights` has the shape of `values`, or of its leading axes.
+    """
+
+    values: Any
+    weights: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """A scalar that is a mean over this replica's share of the batch, or does not depend on the data."""
+
+    scalar: Any
+
+
+def terms_of(value: Any) -> list[Any]:
+    """A value as the terms that are added to give it."""
+    if isinstance(value, list | tuple):
+        return [term for part in value for term in terms_of(part)]
+    return [value]
+
+
+def is_bare_scalar(name: str, term: Any) -> bool:
+    return not isinstance(term, Weighted | Mean) and _numbers(name, term).shape.rank == 0
+
+
+def sum_and_weight(name: str, term: Any, rows: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """This replica's part of a term, in float32 or wider. `rows` is the size of its share."""
+    if isinstance(term, Weighted):
+        values = _numbers(name, term.values)
+        weights = _aligned(name, term, values)
+        # A masked value may be anything, NaN included.
+        return tf.reduce_sum(tf.math.multiply_no_nan(values, weights)), tf.reduce_sum(weights)
+    if isinstance(term, Mean):
+        scalar = _numbers(name, term.scalar)
+        if scalar.shape.rank not in (0, None):
+            raise StepkitError(
+                f"'{name}' is a Mean of shape {scalar.shape}, but Mean takes a scalar. "
+                "Return per-example values as they are."
+            )
+        weight = tf.cast(rows, scalar.dtype)
+        return tf.math.multiply_no_nan(scalar, weight), weight  # The mean of an empty share is NaN.
+    values = _numbers(name, term)
+    return tf.reduce_sum(values), tf.cast(tf.size(values, tf.int64), values.dtype)
+
+
+def _numbers(name: str, value: Any) -> tf.Tensor:
+    if isinstance(value, tf.RaggedTensor):
+        value = value.flat_values
+    try:
+        tensor = tf.convert_to_tensor(value)
+    except (TypeError, ValueError):
+        raise StepkitError(f"'{name}' is {kind_of(value)}. Return a number or a tensor of numbers.") from None
+    if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
+        raise StepkitError(f"'{name}' holds {tensor.dtype.name} values. Only real numbers can be averaged.")
+    return tf.cast(tensor, tf.float64 if tensor.dtype in (tf.float64, tf.int64, tf.int32) else tf.float32)
+
+
+def _aligned(name: str, term: Weighted, values: tf.Tensor) -> tf.Tensor:
+    """The weights in the shape of the values. Axes match from the left, since the first is the batch."""
+    weights = term.weights
+    if isinstance(term.values, tf.RaggedTensor):
+        weights = _padded_to_rank(weights, term.values.shape.rank)
+        weights = tf.ones_like(term.values, weights.dtype) * weights
+    weights = tf.cast(_numbers(name, weights), values.dtype)
+    given, rank = weights.shape, values.shape.rank
+    if given.rank is not None and rank is not None:
+        if given.rank == rank + 1 and given[-1] == 1:
+            weights = tf.squeeze(weights, -1)
+        weights = _padded_to_rank(weights, rank)
+        sizes = zip(weights.shape, values.shape, strict=False)
+        if weights.shape.rank > rank or any(
+            None not in pair and pair[0] not in (1, pair[1]) for pair in sizes
+        ):
+            raise StepkitError(
+                f"'{name}' has values of shape {values.shape} and weights of shape {given}. "
+                "Give the weights the shape of the values, or of their leading axes."
+            )
+    return tf.broadcast_to(weights, tf.shape(values))
+
+
+def _padded_to_rank(weights: Any, rank: int) -> Any:
+    if not isinstance(weights, tf.RaggedTensor):
+        weights = tf.convert_to_tensor(weights)
+    for _ in range(rank - weights.shape.rank):
+        weights = tf.expand_dims(weights, -1)
+    return weights
