@@ -1,0 +1,113 @@
+"""Data in memory."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.data.batches import BLOCK_BYTES, Block, components, on_host, spec_of
+from stepkit.data.passes import Pass
+
+
+class Arrays:
+    """Batches from any nest of equally long arrays. They are neither copied nor converted.
+
+    `batch_size` counts examples over all devices. With `shuffle`, each pass has a new order.
+    """
+
+    def __init__(
+        self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False
+    ) -> None:
+        if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+            raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
+        self.arrays = on_host(arrays, copy=False)
+        self.batch_size = int(batch_size)
+        self.shuffle = shuffle
+        self.drop_remainder = drop_remainder
+        self._examples = _common_length(self.arrays)
+        if len(self) == 0:
+            raise StepkitError(
+                f"Arrays has no batches: {self._examples} examples do not fill one of {batch_size}, and "
+                "drop_remainder drops the rest. Lower batch_size, or keep the remainder."
+                if self._examples
+                else "Arrays has no batches, since its arrays are empty. Check how they were loaded or filtered."
+            )
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        full, rest = divmod(self._examples, self.batch_size)
+        return full + (rest > 0 and not self.drop_remainder)
+
+
+class ArraysPass(Pass):
+    """Gathers the rows of many steps at once, on the host."""
+
+    length: int
+    examples: int
+    skips_freely = True
+
+    def __init__(self, source: Arrays, seed: int) -> None:
+        super().__init__()
+        self._source = source
+        self.length = len(source)
+        self.examples = min(source._examples, self.length * source.batch_size)
+        order = np.random.default_rng(seed).permutation if source.shuffle else np.arange
+        self._order = order(source._examples)[: self.examples]
+        leaves = [leaf for leaf in tf.nest.flatten(source.arrays) if leaf is not None]
+        self._is_dense = all(isinstance(leaf, np.ndarray) for leaf in leaves)
+        row_bytes = sum(leaf.nbytes // len(leaf) for leaf in leaves) if self._is_dense else 0
+        self._block_steps = math.ceil(BLOCK_BYTES / max(1, row_bytes * source.batch_size))
+
+    @property
+    def ended(self) -> bool:
+        return self.offset >= self.length
+
+    def peek(self) -> Any:
+        return self._rows(min(self.offset, self.length - 1), steps=1)
+
+    def feed(self, limit: int) -> Block:
+        full_batches_left = self.examples // self._source.batch_size - self.offset
+        steps = max(1, min(limit, full_batches_left, self._block_steps))
+        if steps == 1 or not self._is_dense:
+            batch = self.peek()
+            return Block(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
+        rows = self._rows(self.offset, steps)
+        stacks = [each.reshape(steps, self._source.batch_size, *each.shape[1:]) for each in components(rows)]
+        first = tf.nest.map_structure(
+            lambda leaf: leaf if leaf is None else leaf[: self._source.batch_size], rows
+        )
+        return Block(spec_of(first), stacks, steps)
+
+    def skip(self, limit: int) -> int:
+        return min(limit, self.length - self.offset)
+
+    def _rows(self, first_batch: int, steps: int) -> Any:
+        size = self._source.batch_size
+        indices = self._order[first_batch * size : (first_batch + steps) * size]
+        return tf.nest.map_structure(lambda leaf: _take(leaf, indices), self._source.arrays)
+
+
+def _take(leaf: Any, indices: np.ndarray) -> Any:
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.gather(leaf, indices)
+    return None if leaf is None else leaf[indices]
+
+
+def _common_length(arrays: Any) -> int:
+    leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]
+    if any(isinstance(leaf, tf.SparseTensor) for leaf in leaves):
+        raise StepkitError(
+            "Arrays takes no sparse tensors. Batch them with tf.data.Dataset.from_tensor_slices."
+        )
+    if not leaves or any(len(leaf.shape) == 0 for leaf in leaves):
+        raise StepkitError("Arrays was given a scalar, or nothing. Give it arrays with one row an example.")
+    if len({leaf.shape[0] for leaf in leaves}) > 1:
+        lengths = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf.shape[0], arrays)
+        raise StepkitError(
+            f"The arrays differ in length: {lengths}. Give each one row an example. "
+            "For unpaired data, zip two tf.data datasets."
+        )
+    return int(leaves[0].shape[0])

@@ -1,0 +1,107 @@
+"""Batches on the host: NumPy arrays, with ragged and sparse tensors as they come."""
+
+import hashlib
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError, kind_of
+
+# Enough steps to hide the cost of a call, and little enough to stay near the processor's cache.
+BLOCK_BYTES = 8 * 2**20
+
+COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive batches of one shape, stacked along a new first axis. A graph takes it as an argument."""
+
+    spec: Any  # Of one batch.
+    stacks: list[Any]  # One for each of `components(batch)`.
+    steps: int
+
+
+def on_host(batch: Any, *, copy: bool) -> Any:
+    """The same nest with arrays for leaves. A list of plain numbers or strings is one leaf."""
+    if isinstance(batch, Mapping):
+        return {key: on_host(value, copy=copy) for key, value in batch.items()}
+    if isinstance(batch, tuple):
+        items = [on_host(value, copy=copy) for value in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
+    if isinstance(batch, list) and not _is_plain_list(batch):
+        return [on_host(value, copy=copy) for value in batch]
+    if batch is None or isinstance(batch, COMPOSITES):
+        return batch
+    return _array(batch, copy)
+
+
+def spec_of(batch: Any) -> Any:
+    return tf.nest.map_structure(_leaf_spec, batch)
+
+
+def components(batch: Any) -> list[Any]:
+    """The dense tensors that make up a batch, or their specs if it is given a spec."""
+    return [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]
+
+
+def from_components(spec: Any, tensors: list[Any]) -> Any:
+    remaining = iter(tensors)
+    flat = [
+        None if leaf is None else next(remaining) for leaf in tf.nest.flatten(spec, expand_composites=True)
+    ]
+    return tf.nest.pack_sequence_as(spec, flat, expand_composites=True)
+
+
+def as_tensors(batch: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, batch
+    )
+
+
+def fingerprint(batch: Any) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for component in map(np.asarray, components(batch)):
+        digest.update(repr(component.tolist()).encode() if component.dtype == object else component.tobytes())
+    return digest.hexdigest()
+
+
+def _is_plain_list(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain_list, value))
+    return isinstance(value, numbers.Number | str | bytes | np.generic)
+
+
+def _array(leaf: Any, copy: bool) -> np.ndarray:
+    try:
+        array = np.asarray(leaf)
+    except ValueError:
+        raise StepkitError(
+            "The data holds a list whose rows differ in length. Pad them, or use tf.ragged.constant."
+        ) from None
+    is_text = array.dtype.kind in "US" or (
+        array.dtype == object and all(isinstance(item, str | bytes) for item in array.flat)
+    )
+    if array.dtype.kind in "OMm" and not is_text:
+        raise StepkitError(
+            f"The data holds {kind_of(leaf)} of {array.dtype} values, which cannot become a tensor. Use arrays "
+            "of numbers or of strings with no gaps, and tf.ragged.constant for rows that differ in length."
+        )
+    if array.dtype == np.float64 and isinstance(leaf, list | float) and not isinstance(leaf, np.generic):
+        return array.astype(np.float32)  # As TensorFlow reads Python's floats.
+    return array.copy() if copy else array
+
+
+def _leaf_spec(leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    if isinstance(leaf, np.ndarray):
+        return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.kind in "USO" else leaf.dtype.type)
+    if isinstance(leaf, tf.RaggedTensor):
+        # Rows that happen to be equally long in one batch must not fix a length in the graph.
+        return tf.RaggedTensorSpec(leaf.shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+    return tf.type_spec_from_value(leaf)

@@ -1,0 +1,51 @@
+"""Passes over a `tf.data.Dataset`."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.data.passes import Pass, Pipe
+from stepkit.step import upstream
+
+
+class DatasetPass(Pass):
+    """With `repeat`, the passes after it continue its iterator.
+
+    A new iterator would repeat the random draws of a `map`, and so freeze augmentation.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, *, repeat: bool, after: Pass | None = None) -> None:
+        super().__init__()
+        cardinality = int(dataset.cardinality())
+        self.length = cardinality if cardinality >= 0 else None
+        self.endless = upstream.dataset_is_endless(dataset)
+        if isinstance(after, DatasetPass):
+            self._pipe: Pipe = after._pipe
+            return
+        marked = dataset.enumerate()
+        self._pipe = Pipe(dataset.element_spec, iter(marked.repeat() if repeat else marked), None, -1)
+        self._pull()
+
+    @property
+    def ended(self) -> bool:
+        return self._pipe.index != self.offset
+
+    def peek(self) -> Any:
+        return self._pipe.batch
+
+    def spec(self) -> Any:
+        return self._pipe.spec
+
+    def feed(self, limit: int) -> Pipe:
+        return self._pipe
+
+    def skip(self, limit: int) -> int:
+        for count in range(1, limit + 1):
+            self._pull()
+            if self._pipe.index <= 0:
+                return count
+        return limit
+
+    def _pull(self) -> None:
+        index, self._pipe.batch = next(self._pipe.iterator, (-1, self._pipe.batch))
+        self._pipe.index = int(index)

@@ -1,0 +1,50 @@
+"""One pass over some data, and the two ways in which it hands batches to a graph."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from stepkit.data.batches import Block, spec_of
+
+
+@dataclass
+class Pipe:
+    """A tf.data iterator that a graph reads by itself. It is one batch ahead, to see the end of a pass."""
+
+    spec: Any  # Of one batch.
+    iterator: Any  # Of (index in the pass, batch).
+    batch: Any  # The next one to train on.
+    index: int  # Its index: 0 once the next pass has begun, and -1 if there is none.
+
+
+class Pass(ABC):
+    length: int | None = None  # In batches, where that is known.
+    examples: int | None = None
+    endless = False
+    skips_freely = False  # Without making the batches.
+
+    def __init__(self) -> None:
+        self.offset = 0  # Batches used.
+
+    @property
+    @abstractmethod
+    def ended(self) -> bool:
+        """True as soon as the last batch is used."""
+
+    @abstractmethod
+    def peek(self) -> Any:
+        """The next batch. Once the pass has ended, some batch that marks that place in the data."""
+
+    def spec(self) -> Any:
+        return spec_of(self.peek())
+
+    @abstractmethod
+    def feed(self, limit: int) -> Block | Pipe:
+        """Up to `limit` batches for a graph to run on. The caller then adds to `offset`."""
+
+    @abstractmethod
+    def skip(self, limit: int) -> int:
+        """Drops up to `limit` batches, and says how many. The caller then adds to `offset`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, when the pass is left."""

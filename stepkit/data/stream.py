@@ -1,0 +1,108 @@
+"""A place in the data, which moves on from pass to pass."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stepkit.base.errors import StepkitError
+from stepkit.data.batches import fingerprint
+from stepkit.data.passes import Pass
+from stepkit.data.sources import EachPass, check_source, is_single_use, open_pass, passes_are_independent
+from stepkit.step.randomness import derive_seed
+
+_REPLAY_STRIDE = 16
+
+
+@dataclass(frozen=True)
+class Position:
+    passes: int = 0  # Before the current one.
+    offset: int = 0  # Batches used of the current one.
+    ended: bool = False
+    fingerprint: str | None = None  # Of the batch found there.
+
+
+class Stream:
+    def __init__(self, source: Any, seed: int, *, for_training: bool) -> None:
+        self._name = "The training data" if for_training else "The evaluation data"
+        check_source(source, self._name)
+        self._source = source
+        self._seed = seed
+        self._for_training = for_training
+        self._passes = 0
+        self._pass: Pass | None = None
+        self._was_read = False
+        self.passes_are_independent = passes_are_independent(source)
+
+    @property
+    def current(self) -> Pass:
+        """The pass that the stream is in, which may have ended."""
+        return self._pass or self._open(self._passes)
+
+    def upcoming(self) -> Pass:
+        """The pass that holds the next batch."""
+        return self._open(self._passes + 1) if self.current.ended else self.current
+
+    def moved(self, batches: int) -> None:
+        self.current.offset += batches
+        if self.current.ended:
+            self.current.close()
+
+    def rewind(self) -> None:
+        """Back to the first batch, for the next evaluation."""
+        if self._pass is not None and not self._pass.ended:
+            self._pass.close()
+        self._pass = None
+
+    def require_an_end(self, fix: str) -> None:
+        if self.current.endless:
+            raise StepkitError(f"{self._name} is endless. {fix}")
+        if is_single_use(self._source):
+            raise StepkitError(
+                f"{self._name} is a generator or an iterator: it is spent after one pass, and may be endless. "
+                f"Wrap the function that makes it in stepkit.EachPass(lambda seed: ...). If it is endless: {fix}"
+            )
+
+    def position(self) -> Position:
+        current = self.current
+        return Position(self._passes, current.offset, current.ended, fingerprint(current.peek()))
+
+    def seek(self, target: Position) -> Iterator[int]:
+        """Moves a new stream to `target`. It yields the number of batches replayed, again and again."""
+        if target.ended and isinstance(self._source, EachPass):
+            self._open(target.passes + 1)
+            return
+        if self.passes_are_independent:
+            self._open(target.passes)
+        while self._passes < target.passes:
+            yield from self._skip(sys.maxsize)
+            self._open(self._passes + 1)
+        yield from self._skip(sys.maxsize if target.ended and not self.current.endless else target.offset)
+
+    def is_at(self, target: Position) -> bool:
+        return (self._passes, self.current.offset) == (target.passes + 1, 0) or self.position() == target
+
+    def _skip(self, batches: int) -> Iterator[int]:
+        while batches and not self.current.ended:
+            skipped = self.current.skip(
+                batches if self.current.skips_freely else min(batches, _REPLAY_STRIDE)
+            )
+            self.moved(skipped)
+            batches -= skipped
+            yield skipped
+
+    def _open(self, number: int) -> Pass:
+        seed = derive_seed(self._seed, "training" if self._for_training else "evaluation", number)
+        opened = open_pass(self._source, seed, repeat=self._for_training, after=self._pass)
+        if opened.ended:
+            raise StepkitError(self._why_empty())
+        self._pass, self._passes, self._was_read = opened, number, True
+        return opened
+
+    def _why_empty(self) -> str:
+        if self._was_read or is_single_use(self._source):
+            return (
+                f"{self._name} has no batches left: it seems to read a generator that is spent. Make a new one for "
+                "each pass, as in stepkit.EachPass(lambda seed: make_batches(seed))."
+            )
+        return f"{self._name} has no batches. Check its files and filters, and that drop_remainder leaves a batch."

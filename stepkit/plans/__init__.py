@@ -1,0 +1,1 @@
+"""The ways to run a step, each behind `advance(n)`."""

@@ -1,0 +1,59 @@
+"""The `eager` plan: plain Python, one step at a time, for breakpoints and prints."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.data.batches import as_tensors
+from stepkit.plans.plan import Plan
+from stepkit.plans.variants import Answer, explore
+from stepkit.step.inventory import replica_parts, rolled_back
+from stepkit.step.randomness import OwnRandomness
+
+
+class EagerPlan(Plan):
+    def build(self, *, thoroughly: bool = False) -> None:
+        # Tracing would trip over the very code that this plan is for, so it runs real steps and undoes them.
+        self.task.take_stock()
+        self.specs.index_for(self.stream.current.spec())
+        models = self.task.record.members("models").values()
+        if thoroughly or not all(getattr(model, "built", True) for model in models):
+            with OwnRandomness(self.task.setup.seed, self.task.name, self.done):
+                explore(self._rehearse)
+            self.task.take_stock()
+
+    def advance(self, n: int) -> int:
+        steps = super().advance(n)
+        self.task.take_stock()
+        return steps
+
+    def _run_some(self, limit: int) -> int:
+        self.task.reseed(self.done)
+        rows, pairs = self._run(lambda period: (self.done + 1) % period == 0)
+        self.task.sums.totals = self.task.sums.added(self.task.sums.totals, rows, pairs)
+        self.task.count_step()
+        return self.stream.current.skip(1)
+
+    def _rehearse(self, answer: Answer) -> None:
+        with rolled_back(self.task.setup.inventory), _new_variables_rolled_back():
+            self._run(answer)
+
+    def _run(self, answer: Answer) -> tuple[list[int], tf.Tensor]:
+        return self.task.run(as_tensors(self.stream.current.peek()), answer)
+
+
+@contextmanager
+def _new_variables_rolled_back() -> Iterator[None]:
+    first_values = []
+
+    def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
+        variable = next_creator(**arguments)
+        first_values.extend((part, part.read_value()) for part in replica_parts(variable))
+        return variable
+
+    with tf.variable_creator_scope(create):
+        yield
+    for part, value in first_values:
+        part.assign(value)

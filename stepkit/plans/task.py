@@ -1,0 +1,114 @@
+"""Training or evaluation: one of the step's methods, and all that surrounds a single call of it."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.epoch import ROW_KEYS, Values
+from stepkit.base.errors import StepkitError, kind_of
+from stepkit.base.notices import notices
+from stepkit.plans.metrics import Metrics
+from stepkit.plans.sums import Slot, Sums, parts_of
+from stepkit.plans.variants import Answer
+from stepkit.step.functions import helpers_inlined, inlined
+from stepkit.step.inventory import Inventory
+from stepkit.step.randomness import Seeder
+from stepkit.step.replicas import row_count, split
+from stepkit.step.train_step import answering_every, refuse_every
+
+_unconverted = tf.autograph.experimental.do_not_convert
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A built step, and where and how it runs."""
+
+    inventory: Inventory
+    strategy: tf.distribute.Strategy
+    seed: int
+    syncs_batch_norm: bool = True
+    is_saved: bool = False
+
+
+class Task:
+    def __init__(self, setup: Setup, name: str, method: Callable[[Any], Any]) -> None:
+        self.setup = setup
+        self.name = name
+        self.is_training = name == "train"
+        self.record = setup.inventory.record
+        self.sums = Sums()
+        self.metrics = Metrics(self.record)
+        self._method = method
+        self.seeder = Seeder(setup.inventory, setup.strategy, setup.seed, name)
+
+    def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
+        self.setup.strategy.run(_unconverted(lambda: self.seeder.reseed(counter, used)))
+
+    def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
+        """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
+        strategy = self.setup.strategy
+        slots: list[Slot] = []
+
+        def on_replica(share: Any) -> tf.Tensor:
+            with self.seeder.serving_unseeded_draws():
+                logs = self._checked(inlined(self._method)(share))
+            parts = parts_of(logs, row_count(share))
+            slots[:] = parts
+            return tf.stack(list(parts.values())) if parts else tf.zeros([0, 2], tf.float64)
+
+        answer = answer_every if self.is_training else refuse_every
+        with (
+            answering_every(self.record.step, answer),
+            helpers_inlined(self.record.step),
+            self.metrics.watching(),
+        ):
+            pairs = strategy.run(_unconverted(on_replica), args=(split(strategy, batch),))
+        if slots and strategy.num_replicas_in_sync > 1:
+            pairs = strategy.reduce("SUM", pairs, axis=None)
+        return self.sums.reserve(slots), strategy.experimental_local_results(pairs)[0]
+
+    def count_step(self) -> None:
+        if self.is_training and not self.record.counts_itself:
+            self.record.iteration.assign_add(tf.constant(1, self.record.iteration.dtype), read_value=False)
+
+    def take_stock(self) -> bool:
+        """After code that may have built something. True if a trace made before now is stale."""
+        self.setup.inventory.refresh()
+        if self.setup.strategy.num_replicas_in_sync == 1 or not self.setup.syncs_batch_norm:
+            return False
+        layers = self.setup.inventory.layers.values()
+        local = [
+            each
+            for each in layers
+            if isinstance(each, keras.layers.BatchNormalization) and not each.synchronized
+        ]
+        for layer in local:
+            layer.synchronized = True
+        return bool(local)
+
+    def read(self) -> Values:
+        # The metric wins a name, since a step may also return its running result.
+        return self.sums.read() | self.metrics.read()
+
+    def reset(self) -> None:
+        self.sums.reset()
+        self.metrics.reset()
+
+    def _checked(self, logs: Any) -> Mapping[Any, Any]:
+        where = f"{self.record.name}.{self.name}"
+        if logs is None:
+            return {}
+        if not isinstance(logs, Mapping):
+            message = f"{where} returns {kind_of(logs)}, which has no name to log it by. Return a dict: {{'loss': loss}}."
+            if not self.record.counts_itself:
+                raise StepkitError(message)
+            notices.warning(message)  # An object that was written for another loop trains as it is.
+            return {}
+        if self.is_training and (taken := logs.keys() & ROW_KEYS):
+            raise StepkitError(
+                f"{where} returns '{min(taken)}', a name that the history uses itself. Rename it."
+            )
+        return logs
