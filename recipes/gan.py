@@ -1,0 +1,79 @@
+"""A DCGAN that learns to draw clothes. Run it with: stepkit train recipes/gan.py"""
+
+from dataclasses import dataclass
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+import stepkit
+
+
+@dataclass(frozen=True)
+class Config:
+    data: str = "sample"  # Data set name.
+    batch_size: int = 64  # Images per step, over all devices.
+    latent_dim: int = 64  # Length of the noise vector.
+    lr: float = 1e-3  # Learning rate of both networks.
+
+
+def make_generator(latent_dim: int) -> keras.Model:
+    return keras.Sequential([
+        keras.Input([latent_dim]),
+        layers.Dense(7 * 7 * 48, use_bias=False),
+        layers.Reshape([7, 7, 48]),
+        layers.BatchNormalization(momentum=0.9),
+        layers.ReLU(),
+        layers.Conv2DTranspose(24, 4, strides=2, padding="same", use_bias=False),
+        layers.BatchNormalization(momentum=0.9),
+        layers.ReLU(),
+        layers.Conv2DTranspose(1, 4, strides=2, padding="same", activation="tanh"),
+    ])  # fmt: skip
+
+
+def make_discriminator() -> keras.Model:
+    return keras.Sequential([
+        keras.Input([28, 28, 1]),
+        layers.Conv2D(24, 4, strides=2, padding="same", activation="leaky_relu"),
+        layers.Conv2D(48, 4, strides=2, padding="same", activation="leaky_relu"),
+        layers.Flatten(),
+        layers.Dense(1),
+    ])  # fmt: skip
+
+
+class GAN(stepkit.TrainStep):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.latent_dim = config.latent_dim
+        self.generator = make_generator(config.latent_dim)
+        self.discriminator = make_discriminator()
+        # With use_ema, samples are drawn with a moving average of the generator's weights.
+        self.g_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5, use_ema=True)
+        self.d_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5)
+
+    def train(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        real = tf.cast(images, tf.float32) / 127.5 - 1
+        return stepkit.minimize(self.forward, real, {
+            "g_loss": (self.generator, self.g_optimizer),
+            "d_loss": (self.discriminator, self.d_optimizer),
+        })  # fmt: skip
+
+    def forward(self, real: tf.Tensor) -> dict[str, tf.Tensor]:
+        """One loss an image. `minimize` averages them over the batch, on any number of devices."""
+        on_fake = self.discriminator(self.generate(tf.shape(real)[0], training=True), training=True)
+        on_real = self.discriminator(real, training=True)
+        softplus = tf.nn.softplus
+        return {"g_loss": softplus(-on_fake), "d_loss": softplus(on_fake) + softplus(-on_real)}
+
+    def generate(self, count: int | tf.Tensor, training: bool = False) -> tf.Tensor:
+        return self.generator(self.rng.normal([count, self.latent_dim]), training=training)
+
+    def samples(self) -> dict[str, tf.Tensor]:
+        return {"generated": (self.generate(64) + 1) / 2}
+
+
+def load_images(config: Config) -> stepkit.Arrays:
+    return stepkit.images(config.data, config.batch_size)
+
+
+recipe = stepkit.Recipe(step=GAN, data=load_images, config=Config(), options=stepkit.Options(epochs=50))

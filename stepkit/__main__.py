@@ -1,0 +1,5 @@
+import sys
+
+from stepkit.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The command line. Only a command that needs TensorFlow imports it."""

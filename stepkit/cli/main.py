@@ -1,0 +1,53 @@
+"""The `stepkit` command: picks a subcommand, and turns its errors into messages and exit codes."""
+
+import argparse
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+
+from stepkit.base.errors import RunFailed, StepkitError, listing, suggestion
+from stepkit.cli import exits
+
+# Each is a module here with `main(arguments) -> exit code`, imported only when it is run.
+COMMANDS = {"train": "train a recipe, or continue its run"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name must not end a run for want of a glyph.
+    try:
+        if not arguments or arguments[0].startswith("-"):
+            return _without_command(arguments)
+        if (command := arguments[0]) not in COMMANDS:
+            raise StepkitError(
+                f"There is no command '{command}'.{suggestion(command, COMMANDS)} The commands are: {listing(COMMANDS)}."
+            )
+        return importlib.import_module(f"stepkit.cli.{command}").main(arguments[1:])
+    except StepkitError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return exits.FAILED if isinstance(error, RunFailed) else exits.BAD_INPUT
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return exits.INTERRUPTED
+    except Exception as error:
+        exits.print_traceback(error)
+        return exits.FAILED
+
+
+def _without_command(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="stepkit",
+        description="Write the training step once, and stepkit runs it. Try: stepkit train gan",
+        epilog="For the flags of a recipe: stepkit train RECIPE --help",
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    if parser.parse_args(arguments).version:
+        print(f"stepkit {importlib.import_module('importlib.metadata').version('stepkit')}")
+        return exits.DONE
+    parser.print_help(sys.stderr)
+    return exits.BAD_INPUT

@@ -1,0 +1,53 @@
+"""`stepkit train RECIPE`."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from stepkit.base.errors import StepkitError, listing
+from stepkit.base.options import Options
+from stepkit.base.quiet import quiet_start
+from stepkit.cli import exits
+from stepkit.cli.flags import parse_flags
+from stepkit.tools.recipe_files import find_recipe, import_recipe, shipped_recipes
+
+_CODES = {
+    "finished": exits.DONE,
+    "stopped": exits.DONE,
+    "paused": exits.PAUSED,
+    "interrupted": exits.INTERRUPTED,
+}
+_DESCRIPTION = "Train a recipe, or continue its run."
+
+
+def main(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        what = f"RECIPE is a Python file or a shipped recipe: {listing(shipped_recipes())}."
+        if {"-h", "--help"} & set(arguments):
+            description = f"{_DESCRIPTION} {what} Name one to see its own flags too."
+            parse_flags(["--help"], Options(), None, prog="stepkit train RECIPE", description=description)
+        raise StepkitError(f"Name the recipe first: stepkit train RECIPE [FLAGS]. {what}")
+    source = find_recipe(arguments[0])
+    exits.pause_on_signals()
+    exits.leave_on_second_ctrl_c()
+    _import_tensorflow()
+    from stepkit.driver.train import train_with
+
+    recipe = import_recipe(source)
+    defaults = dataclasses.replace(
+        recipe.options, run_dir=recipe.options.run_dir or Path("runs", source.stem)
+    )
+    options, config = parse_flags(
+        arguments[1:], defaults, recipe.config, prog=f"stepkit train {arguments[0]}", description=_DESCRIPTION
+    )
+    return _CODES[train_with(dataclasses.replace(recipe, config=config), options, source).status]
+
+
+def _import_tensorflow() -> None:
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    with quiet_start():
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()

@@ -1,0 +1,1 @@
+"""The outer loop: restore, epochs, evaluate, hooks, save."""

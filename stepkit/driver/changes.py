@@ -1,0 +1,71 @@
+"""What `run.json` records of a start, and what a later start makes of the differences."""
+
+import dataclasses
+import hashlib
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.notices import notices
+from stepkit.base.options import Options
+from stepkit.step import devices
+from stepkit.store.config import as_json, differences
+
+_DEFINING_OPTIONS = ("seed", "steps_per_epoch")
+_CONDITIONS = ("devices", "plan", "threads", "batch_norm", "versions")
+
+
+def facts_of(config: Any, options: Options, strategy: Any, plan: str, source: Path | None) -> dict[str, Any]:
+    device_names = devices.describe(strategy)
+    given = (
+        options if isinstance(options.devices, str) else dataclasses.replace(options, devices=device_names)
+    )
+    return {
+        "config": as_json(config),
+        "options": as_json(given),
+        "devices": device_names,
+        "plan": plan,
+        "threads": devices.thread_count(),
+        "batch_norm": options.batch_norm if strategy.num_replicas_in_sync > 1 else "synced",
+        "versions": {
+            "stepkit": metadata.version("stepkit"),
+            "tensorflow": tf.__version__,
+            "keras": keras.__version__,
+            "numpy": np.__version__,
+            "python": ".".join(platform.python_version_tuple()[:2]),
+        },
+        "recipe": source and {"path": str(source.resolve()), "sha256": source_digest(source)},
+    }
+
+
+def source_digest(source: Path) -> str:
+    return hashlib.sha256(b"\n".join(source.read_bytes().splitlines())).hexdigest()
+
+
+def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Path, *, allowed: bool) -> None:
+    changed = list(differences(before["config"], now["config"]))
+    for name in _DEFINING_OPTIONS:
+        changed += differences(before["options"][name], now["options"][name], name)
+    if changed and not allowed:
+        raise StepkitError(
+            f"{run_dir} was started with another config: {'; '.join(changed)}. Pass --allow-changes to continue "
+            "it so, --fresh to start over, or another --run-dir."
+        )
+    if changed:
+        notices.info(f"Continuing with changes: {'; '.join(changed)}.")
+    if shifted := [each for name in _CONDITIONS for each in differences(before[name], now[name], name)]:
+        notices.warning(
+            f"This run continues, but not exactly as an unbroken one would: {'; '.join(shifted)}. "
+            "For the same bits, keep those as they were."
+        )
+    if before["recipe"] and now["recipe"] and before["recipe"]["sha256"] != now["recipe"]["sha256"]:
+        notices.warning(
+            f"The source of the recipe {now['recipe']['path']} has changed since this run last started. "
+            "It continues with the new code; pass --fresh to start over instead."
+        )

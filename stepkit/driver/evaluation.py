@@ -1,0 +1,43 @@
+"""One evaluation: every batch once, with averaged weights, and no trace left in the step."""
+
+import time
+
+from stepkit.base.epoch import Values
+from stepkit.driver.interrupts import Interrupts
+from stepkit.driver.timing import Pace
+from stepkit.plans.plan import Plan
+from stepkit.report.display import Activity, PlainDisplay
+from stepkit.step.averaging import averaged_weights
+
+_GRACE_SECONDS = 0.5  # An evaluation that ends this soon is not given up for a signal.
+
+
+class Evaluation:
+    def __init__(self, plan: Plan, steps: int | None, display: PlainDisplay, interrupts: Interrupts) -> None:
+        self._plan = plan
+        self._pace = Pace(plan)
+        self._steps = steps
+        self._display = display
+        self._interrupts = interrupts
+
+    def run(self) -> Values | None:
+        """The values as `val_<name>`, or None if a signal cut it short."""
+        plan, began = self._plan, time.monotonic()
+        plan.done = 0
+        with averaged_weights(plan.task.setup.inventory):
+            plan.task.reset()
+            while not (plan.done == self._steps or plan.stream.current.ended):
+                if self._interrupts.signalled and time.monotonic() - began > _GRACE_SECONDS:
+                    return None
+                self._pace.advance(self._steps and self._steps - plan.done)
+                self._show()
+            values = plan.task.read()
+        plan.stream.rewind()
+        return {name if name.startswith("val_") else f"val_{name}": value for name, value in values.items()}
+
+    def _show(self) -> None:
+        if self._display.wants_activity():
+            total = min(filter(None, [self._steps, self._plan.stream.current.length]), default=None)
+            self._display.activity(
+                Activity("evaluating", self._plan.done, total, self._pace.steps_per_second)
+            )

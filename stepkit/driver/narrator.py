@@ -1,0 +1,127 @@
+"""Puts a run's progress into words."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from stepkit.base.epoch import Row, Values
+from stepkit.base.notices import notices
+from stepkit.base.options import Options
+from stepkit.driver.hooks import metrics_of
+from stepkit.driver.interrupts import Request
+from stepkit.driver.progress import Progress
+from stepkit.driver.trainee import Trainee
+from stepkit.report import text
+from stepkit.report.display import Activity
+from stepkit.report.reporter import Reporter
+
+
+class Narrator:
+    def __init__(self, reporter: Reporter, trainee: Trainee, progress: Progress, options: Options) -> None:
+        self._reporter = reporter
+        self._trainee = trainee
+        self._progress = progress
+        self._options = options
+        self._measured_length: int | None = None  # Of the last epoch, for data that does not tell its own.
+        self._epoch_began = time.monotonic()
+
+    def summary(self, facts: dict[str, Any], run_dir: Path | None) -> None:
+        options = self._options
+        totals = [(options.epochs, "epoch"), (options.steps, "step")]
+        rows = [
+            ("devices", f"{facts['devices']}, {text.counted(facts['threads'], 'thread')}"),
+            ("plan", facts["plan"]),
+            *((name, self._parameters(name)) for name in self._trainee.record.members("models")),
+            ("data", self._data()),
+            ("until", " or ".join(text.counted(count, noun) for count, noun in totals if count is not None)),
+            ("folder", "none, so nothing is saved" if run_dir is None else str(run_dir)),
+        ]
+        self._reporter.summary(rows)
+
+    def training(self, steps_per_second: float | None) -> None:
+        if not self._reporter.display.wants_activity():
+            return
+        progress, left = self._progress, self._steps_left()
+        ends = [self._epoch_length(), None if left is None else progress.epoch_steps + left]
+        total = min(filter(None, ends), default=None)
+        seconds = left / steps_per_second if left is not None and steps_per_second else None
+        values = self._trainee.training.task.read()
+        title = self._epoch_title(progress.epochs + 1)
+        self._reporter.display.activity(
+            Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values)
+        )
+
+    def log_point(self, values: Values) -> None:
+        self._reporter.point(f"step {self._progress.iteration:,}", values, self._progress.iteration)
+
+    def epoch(self, row: Row, steps: int, steps_per_second: float | None) -> None:
+        seconds, self._epoch_began = time.monotonic() - self._epoch_began, time.monotonic()
+        self._measured_length = steps
+        note = ", ".join(
+            [text.duration(seconds), *([text.rate(steps_per_second)] if steps_per_second else [])]
+        )
+        title = f"{self._epoch_title(row['epoch'])}  step {row['iteration']:,}"
+        self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})")
+
+    def part_of_epoch(self, values: Values) -> None:
+        self._reporter.result(
+            f"part of epoch {self._progress.epochs + 1}  step {self._progress.iteration:,}", values
+        )
+
+    def ending(self, request: Request | None, *, trained: bool) -> None:
+        self._reporter.display.close()
+        progress, is_saved = self._progress, self._options.run_dir is not None
+        where = f"step {progress.iteration:,}, after {text.counted(progress.epochs, 'epoch')}"
+        if request is not None:
+            advice = (
+                "It is saved: start it again to continue."
+                if is_saved
+                else "With no run_dir, nothing is saved."
+            )
+            notices.info(f"{request.status.capitalize()} by {request.cause} at {where}. {advice}")
+        elif progress.stop_reason is not None:
+            advice = " It stays stopped. To go on, start a new run with --init-from this one." * (not trained)
+            notices.info(f"Stopped early at {where}: {progress.stop_reason}.{advice}")
+        elif trained or not progress.iteration:
+            notices.info(f"Finished at {where}.")
+        else:
+            notices.info(
+                f"This run is already finished, at {where}. Raise --epochs or --steps to go on, "
+                "or pass --fresh to start over."
+            )
+
+    def _epoch_title(self, number: int) -> str:
+        return f"epoch {number}" if self._options.epochs is None else f"epoch {number}/{self._options.epochs}"
+
+    def _epoch_length(self) -> int | None:
+        return (
+            self._options.steps_per_epoch
+            or self._trainee.training.stream.current.length
+            or self._measured_length
+        )
+
+    def _steps_left(self) -> int | None:
+        options, progress, length = self._options, self._progress, self._epoch_length()
+        lefts = [] if options.steps is None else [options.steps - progress.iteration]
+        if options.epochs is not None and length is not None:
+            lefts.append(max(0, (options.epochs - progress.epochs) * length - progress.epoch_steps))
+        return min(lefts, default=None)
+
+    def _parameters(self, name: str) -> str:
+        model = self._trainee.record.members("models")[name]
+        if not getattr(model, "built", True):
+            return "not built yet"
+        weights = getattr(model, "weights", model.variables)
+        total, trainable = (
+            sum(math.prod(v.shape) for v in each) for each in (weights, model.trainable_variables)
+        )
+        return text.counted(total, "parameter") + (f", {trainable:,} trainable" if trainable != total else "")
+
+    def _data(self) -> str:
+        current, length = self._trainee.training.stream.current, self._epoch_length()
+        size = (
+            "endless" if current.endless else current.examples and text.counted(current.examples, "example")
+        )
+        steps = length and f"{text.counted(length, 'step')} an epoch"
+        return ", ".join(filter(None, [size, steps])) or "its length shows after the first pass"

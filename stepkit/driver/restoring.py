@@ -1,0 +1,122 @@
+"""Builds a step and restores it, in the order that an unbroken run would have gone through."""
+
+from pathlib import Path
+
+from stepkit.base.errors import StepkitError, listing
+from stepkit.base.notices import notices
+from stepkit.base.options import Options
+from stepkit.base.selection import parse_selection
+from stepkit.driver.progress import Progress
+from stepkit.driver.trainee import Trainee
+from stepkit.step.inventory import Owner, snapshot
+from stepkit.store.checkpoint import Checkpoint
+from stepkit.store.keras_files import SUFFIXES, KerasFileRestore
+from stepkit.store.matching import names, source_of
+from stepkit.store.restore import Restore
+from stepkit.store.shelf import find_checkpoint
+
+AnyRestore = Restore | KerasFileRestore
+
+
+def restore_own(
+    trainee: Trainee, checkpoint: Checkpoint, where: Path, progress: Progress, options: Options
+) -> Restore:
+    """The restore with which a run continues. It notes in `progress` what must not be applied again."""
+    selection = parse_selection("all")
+    if options.restore is not None and options.init_from is None:
+        asked = parse_selection(options.restore)
+        command = f"{asked} until epochs={options.epochs} steps={options.steps}"
+        if command != progress.restored_by:
+            selection, progress.restored_by = asked, command
+    rates = trainee.fixed_rates()
+    changed = [name for name, rate in rates.items() if progress.configured_rates.get(name, rate) != rate]
+    for name in changed:
+        is_restored = source_of(Owner("optimizers", name), selection) is not None
+        if is_restored and not options.allow_changes:
+            rates[name] = progress.configured_rates[name]
+            notices.warning(
+                f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one."
+            )
+    progress.configured_rates = rates
+    return Restore(
+        checkpoint,
+        trainee.inventory,
+        selection,
+        where=str(where),
+        continues_run=True,
+        needs_same_parts=str(selection) == "all" and not options.allow_changes,
+        new_rates=changed if options.allow_changes else (),
+    )
+
+
+def restore_foreign(trainee: Trainee, options: Options) -> AnyRestore | None:
+    """The restore that `init_from` asks for, if any."""
+    if options.init_from is None:
+        if options.restore is not None and str(parse_selection(options.restore)) != "all":
+            notices.warning("There is no checkpoint yet, so --restore has nothing to take. See --init-from.")
+        return None
+    path, selection = Path(options.init_from).expanduser(), parse_selection(options.restore or "models")
+    if path.is_file():
+        if not path.name.endswith(SUFFIXES):
+            raise StepkitError(
+                f"init_from is {path}. Give the folder of a run or a checkpoint, a .keras or a .weights.h5 file."
+            )
+        return KerasFileRestore(path, trainee.inventory, selection)
+    where, checkpoint = find_checkpoint(path)
+    first_rates = checkpoint.progress["configured_rates"]
+    changed = [
+        name
+        for name, rate in trainee.fixed_rates().items()
+        if first_rates.get(selection.names.get(name, name)) != rate
+    ]
+    return Restore(
+        checkpoint, trainee.inventory, selection, where=str(where), continues_run=False, new_rates=changed
+    )
+
+
+def build_and_restore(
+    trainee: Trainee, restore: AnyRestore, epoch: int, *, epoch_has_begun: bool
+) -> set[Owner]:
+    """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves it unchanged."""
+    undo = snapshot(trainee.inventory)
+    try:
+        if not epoch_has_begun:
+            restore.apply()  # start_epoch may read variables, or assign them.
+        trainee.start_epoch(epoch)
+        _build_stage(trainee, restore)
+        if not restore.is_complete():
+            _build_the_rest(trainee, restore, epoch)
+        return restore.finish()
+    except StepkitError:
+        undo()
+        raise
+
+
+def describe(restore: AnyRestore, restored: set[Owner], trainee: Trainee) -> list[str]:
+    sentences = [f"Restored from {restore.where}: {listing(names(restored))}."]
+    if fresh := names(trainee.inventory.owners - restored):
+        sentences.append(f"Starting fresh: {listing(fresh)}.")
+    return sentences
+
+
+def _build_stage(trainee: Trainee, restore: AnyRestore) -> None:
+    if restore.apply():
+        trainee.forget()
+    trainee.build(thoroughly=True)
+    if restore.apply():
+        trainee.forget()
+
+
+def _build_the_rest(trainee: Trainee, restore: AnyRestore, epoch: int) -> None:
+    """Makes what only `samples` or an earlier epoch uses, such as the optimizer of a first stage."""
+    if trainee.record.samples is not None:
+        trainee.samples()
+        restore.apply()
+    if trainee.record.start_epoch is None or restore.is_complete():
+        return
+    for earlier in [*range(epoch - 1, 0, -1), epoch]:
+        if earlier == epoch or not restore.is_complete():
+            undo = snapshot(trainee.inventory)
+            trainee.start_epoch(earlier)
+            undo()
+            _build_stage(trainee, restore)

@@ -1,0 +1,116 @@
+"""From a job to a step that is built, restored and ready for its next batch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.recipe import make_part
+from stepkit.data.stream import Stream
+from stepkit.driver.changes import facts_of, review_changes
+from stepkit.driver.job import Job
+from stepkit.driver.progress import Progress, planned_steps
+from stepkit.driver.replay import replay
+from stepkit.driver.restoring import AnyRestore, build_and_restore, describe, restore_foreign, restore_own
+from stepkit.driver.trainee import Trainee
+from stepkit.plans.task import Setup
+from stepkit.step import devices
+from stepkit.step.inventory import Inventory
+from stepkit.step.randomness import make_rng
+from stepkit.step.record import record_of
+from stepkit.step.train_step import Provisions, providing
+
+
+@dataclass(frozen=True)
+class Start:
+    trainee: Trainee
+    progress: Progress
+    facts: dict[str, Any]  # For run.json.
+    restored: list[str]  # What was restored and what was not, in sentences.
+
+
+def start(job: Job) -> Start:
+    options, storage = job.options, job.storage
+    recorded = storage.folder.facts if storage else {}
+    strategy = devices.start(options.devices, options.threads, recorded.get("threads"))
+    plan = "graph" if options.plan == "auto" else options.plan
+    facts = facts_of(job.recipe.config, options, strategy, plan, job.source)
+    saved = storage.last_checkpoint() if storage else None
+    progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
+    if storage and saved:
+        review_changes(recorded, facts, storage.path, allowed=options.allow_changes)
+
+    data, eval_data = _open_data(job, progress)
+    if not progress.iteration:
+        planned = planned_steps(options, options.steps_per_epoch or data.current.length)
+        progress.total_steps = None if planned is None else max(1, planned)  # Schedules refuse a length of 0.
+    trainee = Trainee(_build_step(job, strategy, progress), plan, data, eval_data)
+    _resume_plans(trainee, progress)
+
+    restore: AnyRestore | None
+    if saved is None:
+        progress.configured_rates = trainee.fixed_rates()
+        restore = restore_foreign(trainee, options)
+    else:
+        restore = restore_own(trainee, saved[1], saved[0], progress, options)
+    return Start(trainee, progress, facts, _enter_epoch(job, trainee, progress, restore))
+
+
+def _seeded_part(job: Job, name: str) -> Any:
+    keras.utils.set_random_seed(job.options.seed)
+    return make_part(job.recipe, name)
+
+
+def _open_data(job: Job, progress: Progress) -> tuple[Stream, Stream | None]:
+    options, eval_data = job.options, None
+    data = Stream(_seeded_part(job, "data"), options.seed, for_training=True)
+    if progress.iteration and not progress.is_over(options):
+        replay(job, data, progress)
+    if options.steps_per_epoch is None and options.steps is None and options.epochs != 0:
+        data.require_an_end("Set steps_per_epoch, or steps for the whole run.")
+    if job.recipe.eval_data is not None:
+        eval_data = Stream(_seeded_part(job, "eval_data"), options.seed, for_training=False)
+        if options.eval_steps is None:
+            eval_data.require_an_end("Set eval_steps to the number of batches to evaluate.")
+    return data, eval_data
+
+
+def _build_step(job: Job, strategy: tf.distribute.Strategy, progress: Progress) -> Setup:
+    options = job.options
+    with providing(Provisions(progress.total_steps, make_rng(strategy, options.seed))), strategy.scope():
+        record = record_of(_seeded_part(job, "step"))
+    if not record.counts_itself:
+        record.iteration.assign(
+            progress.iteration
+        )  # The recipe may hand over a step that has trained before.
+    inventory = Inventory(record)
+    for key, variable in inventory.variables.items():
+        if key.owner.kind == "optimizers" and not strategy.extended.variable_created_in_scope(variable):
+            raise StepkitError(
+                f"The optimizer '{key.owner.name}' was made for other devices than this run's. Create models and "
+                "optimizers inside the recipe's step, which stepkit calls in the strategy's scope."
+            )
+    return Setup(
+        inventory, strategy, options.seed, options.batch_norm == "synced", is_saved=job.storage is not None
+    )
+
+
+def _resume_plans(trainee: Trainee, progress: Progress) -> None:
+    trainee.training.done = progress.iteration
+    trainee.training.task.sums.resume(progress.sums)
+    for plan in trainee.plans:
+        plan.specs.resume(progress.specs.get(plan.task.name, []), plan.stream.current.spec())
+
+
+def _enter_epoch(job: Job, trainee: Trainee, progress: Progress, restore: AnyRestore | None) -> list[str]:
+    # A run with nothing left to do stays in its last epoch.
+    stays = progress.is_over(job.options) and progress.epochs > 0 and not progress.epoch_steps
+    epoch = progress.epochs + (not stays)
+    if restore is None:
+        trainee.start_epoch(epoch)
+        trainee.build()
+        return []
+    restored = build_and_restore(trainee, restore, epoch, epoch_has_begun=stays or progress.epoch_steps > 0)
+    return describe(restore, restored, trainee)

@@ -1,0 +1,60 @@
+"""Everything that the driver decides by the clock."""
+
+import time
+
+from stepkit.base.spans import Interval
+from stepkit.plans.plan import Plan
+
+_CALL_SECONDS = 0.3  # The display and signals wait for a call to end.
+_GROWTH = 4
+_LONGEST_CALL = 2**20
+_RATE_MEMORY = 0.85
+
+
+class Pace:
+    """Advances a plan in calls that last about as long as people will wait."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._length = 1
+        self._recent_steps = self._recent_seconds = 0.0
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return self._recent_steps / self._recent_seconds if self._recent_seconds else None
+
+    def advance(self, *limits: int | None) -> int:
+        """One call, of no more steps than any limit."""
+        if self._plan.is_cold:  # The step may be another one now, and far slower.
+            self._length = 1
+        began, traces = time.perf_counter(), self._plan.traces
+        steps = self._plan.advance(min([self._length, *(limit for limit in limits if limit is not None)]))
+        self._plan.task.sums.read()  # Waits for the device.
+        seconds = time.perf_counter() - began
+        if self._plan.traces != traces:  # Then this call says nothing of the speed.
+            return steps
+        affordable = int(_CALL_SECONDS * steps / seconds)
+        self._length = max(1, min(affordable, max(self._length, steps * _GROWTH), _LONGEST_CALL))
+        self._recent_steps = self._recent_steps * _RATE_MEMORY + steps
+        self._recent_seconds = self._recent_seconds * _RATE_MEMORY + seconds
+        return steps
+
+
+class Cadence:
+    """Comes due at each multiple of some steps, or when some time has passed."""
+
+    def __init__(self, interval: Interval) -> None:
+        self._interval = interval
+        self.restart()
+
+    def restart(self) -> None:
+        self._since = time.monotonic()
+
+    def steps_left(self, iteration: int) -> int | None:
+        steps = self._interval.steps
+        return None if steps is None else steps - iteration % steps
+
+    def is_due(self, iteration: int) -> bool:
+        if self._interval.steps is not None:
+            return iteration % self._interval.steps == 0
+        return self._interval.seconds is not None and time.monotonic() - self._since >= self._interval.seconds

@@ -1,0 +1,78 @@
+"""`stepkit.train`."""
+
+from pathlib import Path
+from typing import Any
+
+from stepkit.base.errors import StepkitError, kind_of
+from stepkit.base.notices import notices
+from stepkit.base.options import Options, override
+from stepkit.base.recipe import Recipe
+from stepkit.base.spans import parse_duration
+from stepkit.driver.interrupts import Interrupts
+from stepkit.driver.job import Job
+from stepkit.driver.loop import Loop
+from stepkit.driver.run import Run, Status
+from stepkit.driver.start import start
+from stepkit.driver.storage import open_storage
+from stepkit.report.reporter import reporting
+from stepkit.store.history import read_history, write_history
+
+
+def train(recipe: Recipe, **options: Any) -> Run:
+    """Trains the recipe's step, or continues the run in `run_dir`. Keywords override `recipe.options`.
+
+    With no `run_dir` it writes nothing. What the caller can mend raises `StepkitError`.
+    """
+    if not isinstance(recipe, Recipe):
+        raise StepkitError(
+            f"train was given {kind_of(recipe)}. Give it a stepkit.Recipe(step=..., data=...)."
+        )
+    return train_with(recipe, override(recipe.options, **options), source=None)
+
+
+def train_with(recipe: Recipe, options: Options, source: Path | None) -> Run:
+    interrupts = Interrupts(parse_duration("max_time", options.max_time))
+    with (
+        interrupts.listening(),
+        open_storage(options) as storage,
+        reporting(recipe.loggers, debugging=options.plan == "eager") as reporter,
+    ):
+        try:
+            return _run(Job(recipe, options, source, storage, reporter, interrupts))
+        except BaseException as error:
+            reporter.failure(error)
+            raise
+
+
+def _run(job: Job) -> Run:
+    loop = _open_loop(job)
+    has_work = not loop.progress.is_over(job.options)
+    job.interrupts.has_work_to_save = True
+    request = (job.interrupts.signalled or loop.run()) if has_work else None
+    if not has_work and job.options.init_from is not None and not loop.progress.iteration:
+        loop.save()  # So that the run holds what it was started from.
+    status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
+    status = request.status if request else status
+    if job.storage is not None:
+        job.storage.saver.wait()
+        job.storage.folder.note(status=status)
+    loop.narrator.ending(request, trained=has_work)
+    return Run(loop.trainee.record.step, job.run_dir, status, loop.history)
+
+
+def _open_loop(job: Job) -> Loop:
+    started = start(job)
+    progress, history = started.progress, []
+    if job.storage is not None:
+        job.storage.begin(started.facts, job.source)
+        history = read_history(job.storage.path, progress.epochs)
+        write_history(job.storage.path, history)
+    # An epoch that awaits its evaluation has not reported its last step.
+    job.reporter.begin_records(job.run_dir, kept_through=progress.iteration - progress.epoch_is_trained)
+    loop = Loop(job, started.trainee, progress, history)
+    loop.narrator.summary(started.facts, job.run_dir)
+    for sentence in started.restored:
+        notices.info(sentence)
+    if progress.iteration and not progress.is_over(job.options):
+        notices.info(f"Resuming at step {progress.iteration:,}, in epoch {progress.epochs + 1}.")
+    return loop

@@ -1,0 +1,91 @@
+"""A built step with its plans. The driver calls the user's code through it, and so keeps the traces true."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.epoch import Values
+from stepkit.base.errors import StepkitError
+from stepkit.data.stream import Stream
+from stepkit.plans.eager import EagerPlan
+from stepkit.plans.graph import GraphPlan
+from stepkit.plans.plan import Plan
+from stepkit.plans.task import Setup, Task
+from stepkit.step import upstream
+from stepkit.step.averaging import averaged_weights
+from stepkit.step.health import Health
+from stepkit.step.randomness import OwnRandomness, Seeder
+from stepkit.step.settings import Settings
+
+PLANS: dict[str, type[Plan]] = {"eager": EagerPlan, "graph": GraphPlan}
+
+
+class Trainee:
+    def __init__(self, setup: Setup, plan: str, data: Stream, eval_data: Stream | None) -> None:
+        self.inventory = setup.inventory
+        self.record = record = setup.inventory.record
+        self.health = Health(setup.inventory)
+        self.health.admit_new()
+        self._seed = setup.seed
+        self._sample_seeder = Seeder(setup.inventory, setup.strategy, setup.seed, "samples")
+        self.training = PLANS[plan](Task(setup, "train", record.train), data)
+        self.evaluation = None
+        if eval_data is not None:
+            if record.evaluate is None:
+                raise StepkitError(
+                    f"The recipe has eval_data, but {record.name} has no evaluate method. Add "
+                    "`def evaluate(self, batch)`, which returns a dict of values, or drop eval_data."
+                )
+            self.evaluation = PLANS[plan](Task(setup, "evaluate", record.evaluate), eval_data)
+        self.plans = [each for each in (self.training, self.evaluation) if each is not None]
+
+    def start_epoch(self, number: int) -> None:
+        if self.record.start_epoch is not None:
+            with self.open_to_change("start_epoch", number):
+                self.record.start_epoch(number)
+
+    def build(self, *, thoroughly: bool = False) -> None:
+        for plan in self.plans:
+            plan.build(thoroughly=thoroughly)
+        self.health.admit_new()
+
+    def forget(self) -> None:
+        for plan in self.plans:
+            plan.forget()
+
+    @contextmanager
+    def open_to_change(self, purpose: str, epoch: int) -> Iterator[None]:
+        """Around plain Python that may change what the graphs have frozen."""
+        before = Settings(self.record.step)
+        with OwnRandomness(self._seed, purpose, epoch):
+            yield
+        if Settings(self.record.step).differ_from(before):
+            self.inventory.refresh()
+            self.forget()
+
+    def samples(self) -> Any:
+        """Runs eagerly, as the first replica, so that it may also use NumPy or draw a chart."""
+        assert self.record.samples is not None
+        with averaged_weights(self.inventory), OwnRandomness(self._seed, "samples"):
+            self._sample_seeder.reseed(0)
+            samples = self.record.samples()
+        self.inventory.refresh()
+        return samples
+
+    def learning_rates(self) -> Values:
+        optimizers = self.record.members("optimizers").items()
+        return {f"{name}_lr": float(tf.convert_to_tensor(each.learning_rate)) for name, each in optimizers}
+
+    def fixed_rates(self) -> Values:
+        """The learning rates that are numbers, not schedules."""
+        rates = {
+            key.owner.name: getattr(each, "inner_optimizer", each)
+            for key, each in self.inventory.optimizers.items()
+        }
+        sources = {name: upstream.learning_rate_source(each) for name, each in rates.items()}
+        return {
+            name: float(each.numpy()) for name, each in sources.items() if isinstance(each, keras.Variable)
+        }

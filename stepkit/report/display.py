@@ -1,0 +1,57 @@
+"""What a run shows as it goes: plain lines here, for a file, a pipe or a notebook."""
+
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stepkit.report import text
+
+
+@dataclass(frozen=True)
+class Activity:
+    title: str
+    done: int
+    total: int | None
+    steps_per_second: float | None = None
+    seconds_left: float | None = None
+    values: Mapping[str, float] = field(default_factory=dict)
+
+    def figures(self) -> str:
+        figures = [f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"]
+        if self.steps_per_second is not None:
+            figures.append(text.rate(self.steps_per_second))
+        if self.seconds_left is not None:
+            figures.append(f"{text.duration(self.seconds_left)} left")
+        return "  ".join(figures)
+
+
+class PlainDisplay:
+    seconds_between_activity = 15.0
+
+    def __init__(self) -> None:
+        self._last_shown = time.monotonic()
+
+    def wants_activity(self) -> bool:
+        return time.monotonic() - self._last_shown >= self.seconds_between_activity
+
+    def activity(self, activity: Activity) -> None:
+        self.line(f"  {activity.title}  {activity.figures()}  {text.joined(activity.values)}".rstrip())
+
+    def summary(self, rows: list[tuple[str, str]]) -> None:
+        width = max(len(label) for label, _ in rows)
+        for label, value in rows:
+            self.line(f"{label:<{width}}  {value}")
+
+    def result(self, title: str, values: Mapping[str, float], note: str) -> None:
+        self.line("  ".join(filter(None, [title, text.joined(values), note])))
+
+    def line(self, line: str) -> None:
+        print(line, flush=True)
+        self._last_shown = time.monotonic()
+
+    def warning(self, message: str) -> None:
+        print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        pass

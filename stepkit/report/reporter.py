@@ -1,0 +1,88 @@
+"""Sends what a run has to say to the display, the records and the user's loggers."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stepkit.base.epoch import Logger, Values
+from stepkit.base.errors import RunFailed
+from stepkit.base.notices import notices
+from stepkit.report import text
+from stepkit.report.display import PlainDisplay
+from stepkit.report.log_file import stamped
+from stepkit.report.records import Records
+from stepkit.report.terminal import open_display
+
+
+class Reporter(logging.Handler):
+    """As a handler, it also takes the notices of every layer. Each warning is given once."""
+
+    def __init__(self, display: PlainDisplay, loggers: Sequence[Logger]) -> None:
+        super().__init__()
+        self.display = display
+        self.records: Records | None = None
+        self._loggers = loggers
+        self._early_lines: list[str] | None = []  # Said before the run had a folder.
+        self._warned: set[str] = set()
+
+    def begin_records(self, run_dir: Path | None, kept_through: int) -> None:
+        early, self._early_lines = self._early_lines or [], None
+        if run_dir is not None:
+            self.records = Records(run_dir, kept_through)
+            self.records.log("".join(early))
+
+    def summary(self, rows: list[tuple[str, str]]) -> None:
+        rows = [(text.printable(label), text.printable(value)) for label, value in rows]
+        self.display.summary(rows)
+        for label, value in rows:
+            self._log(f"{label}: {value}")
+
+    def point(self, title: str, values: Values, iteration: int, note: str = "") -> None:
+        self.result(title, values, note)
+        if self.records is not None:
+            self.records.scalars(values, iteration)
+        for logger in self._loggers:
+            logger(dict(values), iteration)
+
+    def result(self, title: str, values: Mapping[str, float], note: str = "") -> None:
+        self.display.result(title, values, note)
+        self._log("  ".join(filter(None, [title, text.joined(values), note])))
+
+    def failure(self, error: BaseException) -> None:
+        """For the log only: whoever catches the error shows it."""
+        with suppress(RunFailed):  # The disk may be the cause.
+            self._log(text.printable(f"Ended by {type(error).__name__}: {error}"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = text.printable(record.getMessage())
+        if record.levelno < logging.WARNING:
+            self.display.line(message)
+            self._log(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            self.display.warning(message)
+            self._log(f"Warning: {message}")
+
+    def _log(self, line: str) -> None:
+        if self.records is not None:
+            self.records.log(stamped(line))
+        elif self._early_lines is not None:
+            self._early_lines.append(stamped(line))
+
+
+@contextmanager
+def reporting(loggers: Sequence[Logger], *, debugging: bool) -> Iterator[Reporter]:
+    reporter = Reporter(open_display(debugging=debugging), loggers)
+    before = (notices.handlers, notices.propagate, notices.level)
+    notices.handlers, notices.propagate = [reporter], False
+    notices.setLevel(logging.INFO)
+    try:
+        yield reporter
+    finally:
+        notices.handlers, notices.propagate, level = before
+        notices.setLevel(level)
+        reporter.display.close()
+        if reporter.records is not None:
+            with suppress(RunFailed):  # Every event was flushed, or its failure raised, as it was written.
+                reporter.records.close()

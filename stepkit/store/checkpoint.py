@@ -1,0 +1,160 @@
+"""One checkpoint: TensorFlow's tensor files, and a manifest that says what each tensor is."""
+
+import glob
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.step.inventory import Inventory, Key, Owner, replica_parts
+from stepkit.step.outside_state import Tables, read_tables
+from stepkit.store.files import flush_to_disk
+from stepkit.store.folder import FORMAT, check_format
+
+MANIFEST = "manifest.json"
+FILES = (MANIFEST, "state.index", "state.data-00000-of-00001")
+
+_PREFIX = "state"
+
+
+class Damaged(Exception):
+    """A checkpoint cannot be read. The message says what is wrong with it."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: dict[str, Any]  # The driver's counters, as JSON.
+    owners: set[Owner]
+    values: dict[Key, list[tf.Tensor]]  # One tensor, or one a replica where they differ.
+    tables: Tables
+
+
+def capture(inventory: Inventory, progress: dict[str, Any]) -> Checkpoint:
+    """The state as it is now. Training can go on at once: a variable that changes leaves its old value here."""
+    read: dict[int, list[tf.Tensor]] = {}
+    with tf.device("CPU:0"):
+        for key, variable in inventory.variables.items():
+            if id(variable) not in read:
+                read[id(variable)] = _read(key, variable)
+    values = {key: read[id(variable)] for key, variable in inventory.variables.items()}
+    return Checkpoint(progress, set(inventory.owners), values, read_tables(inventory))
+
+
+def _read(key: Key, variable: tf.Variable) -> list[tf.Tensor]:
+    parts = replica_parts(variable)
+    is_mirrored = variable.trainable or key.owner.kind == "optimizers"
+    return [part.read_value() for part in (parts[:1] if is_mirrored else parts)]
+
+
+def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    tensors: dict[str, tf.Tensor] = {}
+    names: dict[int, str] = {}  # A shared variable is stored once.
+
+    def entry(key: Key, parts: list[tf.Tensor]) -> dict[str, Any]:
+        for part in parts:
+            tensors[names.setdefault(id(part), f"{len(names)}:{key}")] = part
+        return {
+            "kind": key.owner.kind,
+            "owner": key.owner.name,
+            "path": key.path,
+            "shape": parts[0].shape.as_list(),
+            "dtype": parts[0].dtype.name,
+            "tensors": [names[id(part)] for part in parts],
+        }
+
+    with tf.device("CPU:0"):
+        manifest = {
+            "format": FORMAT,
+            "progress": checkpoint.progress,
+            "owners": sorted(checkpoint.owners),
+            "variables": [entry(key, parts) for key, parts in checkpoint.values.items()],
+            "tables": [entry(key, [_table_tensor(table)]) for key, table in checkpoint.tables.items()],
+        }
+        tensors["format"] = tf.constant(FORMAT)  # TensorFlow refuses to write no tensor at all.
+        tf.raw_ops.SaveV2(
+            prefix=str(folder / _PREFIX),
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=list(tensors.values()),
+        )
+    (folder / MANIFEST).write_text(json.dumps({**manifest, "sha256": _digest(manifest)}), encoding="ascii")
+    for path in (*(folder / name for name in FILES), folder):
+        flush_to_disk(path)
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Reads every byte, and raises `Damaged` unless all are as they were written."""
+    if missing := [name for name in FILES if not (folder / name).is_file()]:
+        raise Damaged(f"{missing[0]} is missing")
+    manifest = read_manifest(folder)
+    entries = manifest["variables"] + manifest["tables"]
+    tensors = _read_tensors(folder, {name: each["dtype"] for each in entries for name in each["tensors"]})
+
+    def keyed(section: str) -> Iterator[tuple[Key, list[tf.Tensor]]]:
+        for each in manifest[section]:
+            yield (
+                Key(Owner(each["kind"], each["owner"]), each["path"]),
+                [tensors[name] for name in each["tensors"]],
+            )
+
+    return Checkpoint(
+        progress=manifest["progress"],
+        owners={Owner(*owner) for owner in manifest["owners"]},
+        values=dict(keyed("variables")),
+        tables={key: table.numpy() for key, (table,) in keyed("tables")},
+    )
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        check_format(manifest["format"], folder)
+        is_intact = manifest.pop("sha256") == _digest(manifest)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        is_intact = False
+    if not is_intact:
+        raise Damaged(f"{MANIFEST} is not as it was written")
+    return manifest
+
+
+def _read_tensors(folder: Path, dtypes: dict[str, str]) -> dict[str, tf.Tensor]:
+    dtypes = {**dtypes, "format": "int32"}
+    try:
+        with _without_wildcards(folder) as plain, tf.device("CPU:0"):
+            tensors = tf.raw_ops.RestoreV2(
+                prefix=str(plain / _PREFIX),
+                tensor_names=list(dtypes),
+                shape_and_slices=[""] * len(dtypes),
+                dtypes=list(map(tf.as_dtype, dtypes.values())),
+            )
+    except (tf.errors.PermissionDeniedError, tf.errors.ResourceExhaustedError):
+        raise  # These say nothing about the files.
+    except (tf.errors.OpError, IndexError, UnicodeDecodeError) as error:
+        raise Damaged("its tensor files are cut short or altered") from error
+    return dict(zip(dtypes, tensors, strict=True))
+
+
+@contextmanager
+def _without_wildcards(folder: Path) -> Iterator[Path]:
+    """TensorFlow reads a checkpoint's path as a pattern, and so finds nothing in `runs/lr[1]`."""
+    if not glob.has_magic(str(folder)) and "\\" not in str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "checkpoint")
+        link.symlink_to(folder.resolve())
+        yield link
+
+
+def _table_tensor(table: Any) -> tf.Tensor:
+    return tf.constant(table, tf.string if table.dtype == object else None)
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()

@@ -1,0 +1,87 @@
+"""A recipe's config as JSON: to record it, to compare it, and to get it back."""
+
+import dataclasses
+import enum
+import hashlib
+import math
+import os
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import cattrs.preconf.json
+import numpy as np
+
+from stepkit.base.notices import notices
+
+_ABSENT = "(not set)"
+
+
+def as_json(value: Any) -> Any:
+    """The same for equal values in any process."""
+    if isinstance(value, enum.Enum):
+        return as_json(value.value)
+    if isinstance(value, np.generic):
+        return as_json(value.item())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else repr(value)
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(as_json, value if isinstance(value, list | tuple) else sorted(value, key=repr)))
+    if isinstance(value, np.ndarray):
+        content = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
+        return f"{value.dtype}{list(value.shape)} {hashlib.sha256(content).hexdigest()[:16]}"
+    if hasattr(value, "__qualname__"):  # A function or a class.
+        return value.__qualname__
+    if dataclasses.is_dataclass(value):
+        return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return re.sub(" at 0x[0-9a-f]+", "", repr(value))
+
+
+def differences(before: Any, now: Any, name: str = "") -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in {**before, **now}:
+            yield from differences(
+                before.get(key, _ABSENT), now.get(key, _ABSENT), f"{name}.{key}".lstrip(".")
+            )
+    elif before != now:
+        yield f"{name or 'config'} was {before} and is now {now}"
+
+
+def with_recorded(config: Any, recorded: Any) -> Any:
+    """`config`, with the values that a run recorded in place of those that differ."""
+    if not dataclasses.is_dataclass(config) or isinstance(config, type) or not isinstance(recorded, dict):
+        return config
+    changes = {}
+    for name in (field.name for field in dataclasses.fields(config) if field.init and field.name in recorded):
+        value = getattr(config, name)
+        if dataclasses.is_dataclass(value):
+            changes[name] = with_recorded(value, recorded[name])
+        elif as_json(value) != recorded[name]:
+            changes[name] = _revived(config, name, recorded[name])
+    return dataclasses.replace(config, **changes)
+
+
+def _revived(config: Any, name: str, recorded: Any) -> Any:
+    try:
+        return cattrs.preconf.json.make_converter().structure(
+            recorded, typing.get_type_hints(type(config))[name]
+        )
+    except (
+        cattrs.BaseValidationError,
+        cattrs.StructureHandlerNotFoundError,
+        NameError,
+        TypeError,
+        ValueError,
+    ):
+        notices.warning(
+            f"The run's config had {name} = {recorded}, which cannot be rebuilt from text, so the recipe's value "
+            "is used. Pass a recipe whose config has the run's value."
+        )
+        return getattr(config, name)

@@ -1,0 +1,44 @@
+"""Writes that survive a kill or a power cut."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import tensorflow as tf
+
+from stepkit.base.errors import RunFailed
+
+PARTIAL = ".partial"
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file's content, or the names in a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    aside = path.with_name(path.name + PARTIAL)
+    aside.write_bytes(content)
+    flush_to_disk(aside)
+    aside.replace(path)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, tf.errors.OpError) as error:
+        cause = (
+            error.strerror
+            if isinstance(error, OSError)
+            else error.message.splitlines()[0].rpartition("; ")[2]
+        )
+        raise RunFailed(
+            f"Could not write to {folder}: {cause or error}. Earlier checkpoints are untouched. Make room on the "
+            "disk, or mend its permissions, and start the same run again to continue."
+        ) from error
