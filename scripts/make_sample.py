@@ -22,13 +22,11 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--out", type=Path, default=SAMPLE)
     arguments = parser.parse_args()
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split, (prefix, count) in SPLITS.items():
         images = read_idx(arguments.folder / f"{prefix}-images-idx3-ubyte.gz")
         labels = read_idx(arguments.folder / f"{prefix}-labels-idx1-ubyte.gz")

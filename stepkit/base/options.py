@@ -1,20 +1,26 @@
 """How a recipe is run. Each field is a flag, and its comment is the flag's help."""
 
 import dataclasses
-import numbers
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
+
+from tyro.conf import arg
 
 from stepkit.base.errors import StepkitError, listing, suggestion
 from stepkit.base.selection import parse_selection
-from stepkit.base.spans import parse_duration, parse_interval
+from stepkit.base.spans import is_count, parse_duration, parse_interval
 
 PlanName = Literal["auto", "eager", "graph"]
 BatchNormMode = Literal["synced", "local"]
+
+# The help would otherwise spell out each union.
+_Count = Annotated[int | None, arg(metavar="INT")]
+_Path = Annotated[str | Path | None, arg(metavar="PATH")]
+_Interval = Annotated[int | str | None, arg(metavar="STEPS|TIME")]
 
 _LEAST = {
     "epochs": 0,
@@ -34,41 +40,41 @@ class Options:
     """How to run."""
 
     # Train until this many epochs are done in all. With no steps either: 1.
-    epochs: int | None = None
+    epochs: _Count = None
     # Train until this many steps are done in all.
-    steps: int | None = None
+    steps: _Count = None
     # Steps in an epoch, from a stream that carries on across epochs. Default: one pass over the data.
-    steps_per_epoch: int | None = None
+    steps_per_epoch: _Count = None
     # Batches in an evaluation. Default: one pass over the evaluation data.
-    eval_steps: int | None = None
+    eval_steps: _Count = None
     # Seed of the first weights, the order of the data and every draw.
     seed: int = 0
     # Folder for checkpoints and records. A run that is already there is continued.
-    run_dir: str | Path | None = None
+    run_dir: _Path = None
     # auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
     devices: Any = "auto"
     # graph runs many steps per call; eager runs plain Python, to debug; auto is graph.
     plan: PlanName = "auto"
     # CPU threads inside one op. Default: one a core, or what the run started with.
-    threads: int | None = None
+    threads: _Count = None
     # On several devices: statistics of the whole batch (synced), or of each device's share (local).
     batch_norm: BatchNormMode = "synced"
     # all, models, optimizers, or names: generator,g_optimizer or encoder=backbone. The rest starts fresh.
-    restore: str | Sequence[str] | None = None
+    restore: Annotated[str | Sequence[str] | None, arg(metavar="NAMES")] = None
     # Another run, a checkpoint or a Keras file to start from. Ignored once this run has a checkpoint.
-    init_from: str | Path | None = None
+    init_from: _Path = None
     # Also save within epochs, by steps (500) or by time (10m).
-    save_every: int | str | None = None
+    save_every: _Interval = None
     # Also log within epochs, by steps (500) or by time (10m).
-    log_every: int | str | None = None
+    log_every: _Interval = None
     # How many of the newest checkpoints to keep.
     keep: int = 5
     # Also keep the best epoch by this metric: min:val_loss or max:val_accuracy.
-    best: str | None = None
+    best: Annotated[str | None, arg(metavar="min:NAME|max:NAME")] = None
     # Stop after this many epochs with no better value of the best metric.
-    patience: int | None = None
+    patience: _Count = None
     # Save and leave after this long (90s, 10m, 1h30m), to be continued.
-    max_time: float | str | None = None
+    max_time: Annotated[float | str | None, arg(metavar="TIME")] = None
     # Move the run in run_dir aside and start anew.
     fresh: bool = False
     # Continue the run although its config has changed.
@@ -97,7 +103,7 @@ class Options:
         value = getattr(self, name)
         if value is None and getattr(Options, name) is None:
             return
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        if not is_count(value, least):
             raise StepkitError(f"{name} is {value!r}. Give a whole number, {least} or more.")
         object.__setattr__(self, name, int(value))  # NumPy's integers are not JSON.
 

@@ -35,9 +35,7 @@ class Recipe:
                 "step, so that stepkit can build it after seeding and on the right devices."
             )
         if not isinstance(self.options, Options):
-            raise StepkitError(
-                f"The recipe's options are {kind_of(self.options)}. Pass stepkit.Options(...)."
-            )
+            raise StepkitError(f"The recipe's options are {kind_of(self.options)}. Pass stepkit.Options(...).")
         self._check_config()
         self._check_callables("hooks", "step", "epoch")
         self._check_callables("loggers", "values", "iteration")

@@ -1,5 +1,6 @@
-"""Lengths of time and intervals, as users type them."""
+"""Counts, lengths of time and intervals, as users type them."""
 
+import numbers
 import re
 from dataclasses import dataclass
 
@@ -16,6 +17,10 @@ class Interval:
 
     steps: int | None = None
     seconds: float | None = None
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def parse_interval(option: str, value: int | str | None) -> Interval:

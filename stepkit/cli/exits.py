@@ -31,11 +31,16 @@ def print_traceback(error: Exception) -> None:
 def _is_plumbing(file: Path, package: Path) -> bool:
     if file.is_relative_to(package):
         return not file.is_relative_to(package / "recipes")
-    return (
-        "tensorflow" in file.parts[-7:]
-        and "site-packages" in file.parts
-        or file.name.startswith(("__autograph_", "contextlib"))
-    )
+    return "/tensorflow/python/" in file.as_posix() or file.name.startswith(("__autograph_", "contextlib."))
+
+
+def drop_unread_output() -> None:
+    """Python would try a closed pipe once more as it exits, and replace the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def pause_on_signals() -> None:

@@ -21,9 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not arguments or arguments[0].startswith("-"):
             return _without_command(arguments)
         if (command := arguments[0]) not in COMMANDS:
-            raise StepkitError(
-                f"There is no command '{command}'.{suggestion(command, COMMANDS)} The commands are: {listing(COMMANDS)}."
-            )
+            near = suggestion(command, COMMANDS)
+            raise StepkitError(f"There is no command '{command}'.{near} The commands are: {listing(COMMANDS)}.")
         return importlib.import_module(f"stepkit.cli.{command}").main(arguments[1:])
     except StepkitError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -34,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         exits.print_traceback(error)
         return exits.FAILED
+    finally:
+        exits.drop_unread_output()
 
 
 def _without_command(arguments: Sequence[str]) -> int:

@@ -35,9 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     from stepkit.driver.train import train_with
 
     recipe = import_recipe(source)
-    defaults = dataclasses.replace(
-        recipe.options, run_dir=recipe.options.run_dir or Path("runs", source.stem)
-    )
+    defaults = dataclasses.replace(recipe.options, run_dir=recipe.options.run_dir or Path("runs", source.stem))
     options, config = parse_flags(
         arguments[1:], defaults, recipe.config, prog=f"stepkit train {arguments[0]}", description=_DESCRIPTION
     )

@@ -1,13 +1,13 @@
 """Data in memory."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.base.spans import is_count
 from stepkit.data.batches import BLOCK_BYTES, Block, components, on_host, spec_of
 from stepkit.data.passes import Pass
 
@@ -18,10 +18,8 @@ class Arrays:
     `batch_size` counts examples over all devices. With `shuffle`, each pass has a new order.
     """
 
-    def __init__(
-        self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False
-    ) -> None:
-        if isinstance(batch_size, bool) or not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+    def __init__(self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False) -> None:
+        if not is_count(batch_size):
             raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
         self.arrays = on_host(arrays, copy=False)
         self.batch_size = int(batch_size)
@@ -76,9 +74,7 @@ class ArraysPass(Pass):
             return Block(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
         rows = self._rows(self.offset, steps)
         stacks = [each.reshape(steps, self._source.batch_size, *each.shape[1:]) for each in components(rows)]
-        first = tf.nest.map_structure(
-            lambda leaf: leaf if leaf is None else leaf[: self._source.batch_size], rows
-        )
+        first = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf[: self._source.batch_size], rows)
         return Block(spec_of(first), stacks, steps)
 
     def skip(self, limit: int) -> int:
@@ -99,9 +95,7 @@ def _take(leaf: Any, indices: np.ndarray) -> Any:
 def _common_length(arrays: Any) -> int:
     leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]
     if any(isinstance(leaf, tf.SparseTensor) for leaf in leaves):
-        raise StepkitError(
-            "Arrays takes no sparse tensors. Batch them with tf.data.Dataset.from_tensor_slices."
-        )
+        raise StepkitError("Arrays takes no sparse tensors. Batch them with tf.data.Dataset.from_tensor_slices.")
     if not leaves or any(len(leaf.shape) == 0 for leaf in leaves):
         raise StepkitError("Arrays was given a scalar, or nothing. Give it arrays with one row an example.")
     if len({leaf.shape[0] for leaf in leaves}) > 1:

@@ -51,9 +51,7 @@ def components(batch: Any) -> list[Any]:
 
 def from_components(spec: Any, tensors: list[Any]) -> Any:
     remaining = iter(tensors)
-    flat = [
-        None if leaf is None else next(remaining) for leaf in tf.nest.flatten(spec, expand_composites=True)
-    ]
+    flat = [None if leaf is None else next(remaining) for leaf in tf.nest.flatten(spec, expand_composites=True)]
     return tf.nest.pack_sequence_as(spec, flat, expand_composites=True)
 
 
@@ -71,9 +69,13 @@ def fingerprint(batch: Any) -> str:
 
 
 def _is_plain_list(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_plain_list, value))
-    return isinstance(value, numbers.Number | str | bytes | np.generic)
+    """Whether it holds only numbers, or only strings: NumPy would turn the numbers of a mix into text."""
+    leaves = tf.nest.flatten(value) if _is_all_lists(value) else [None]
+    return any(all(isinstance(leaf, kind) for leaf in leaves) for kind in (numbers.Number | np.bool_, str | bytes))
+
+
+def _is_all_lists(value: Any) -> bool:
+    return all(map(_is_all_lists, value)) if isinstance(value, list) else not tf.nest.is_nested(value)
 
 
 def _array(leaf: Any, copy: bool) -> np.ndarray:

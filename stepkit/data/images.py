@@ -9,9 +9,7 @@ from stepkit.base.errors import StepkitError
 from stepkit.data.arrays import Arrays
 
 
-def images(
-    name: str, batch_size: int, *, split: Literal["train", "test"] = "train", labels: bool = False
-) -> Arrays:
+def images(name: str, batch_size: int, *, split: Literal["train", "test"] = "train", labels: bool = False) -> Arrays:
     """Batches of uint8 images, `[batch, height, width, channels]`, or with `labels`, of (images, labels).
 
     `sample` is 5,000 training and 1,000 test images of Fashion-MNIST, shipped with stepkit.

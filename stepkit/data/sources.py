@@ -65,9 +65,7 @@ def check_source(source: Any, what: str) -> None:
             f"{what} is {kind_of(source)}, which looks like examples, not batches. "
             "Wrap it: stepkit.Arrays(arrays, batch_size). Ready-made batches go in a list."
         )
-    if isinstance(source, str | bytes | os.PathLike) or not (
-        isinstance(source, Iterable) or is_indexed(source)
-    ):
+    if isinstance(source, str | bytes | os.PathLike) or not (isinstance(source, Iterable) or is_indexed(source)):
         raise StepkitError(
             f"{what} is {kind_of(source)}. Give stepkit.Arrays, stepkit.EachPass, a tf.data.Dataset, "
             "a keras.utils.PyDataset or a list of batches."

@@ -64,9 +64,7 @@ def _any_rows(spec: Any) -> list[Any]:
 
 
 def _describe(spec: Any) -> str:
-    return str(tf.nest.map_structure(lambda leaf: leaf and f"{leaf.dtype.name}{leaf.shape}", spec)).replace(
-        "'", ""
-    )
+    return str(tf.nest.map_structure(lambda leaf: leaf and f"{leaf.dtype.name}{leaf.shape}", spec)).replace("'", "")
 
 
 def encode_spec(spec: Any) -> Any:

@@ -84,9 +84,7 @@ class Stream:
 
     def _skip(self, batches: int) -> Iterator[int]:
         while batches and not self.current.ended:
-            skipped = self.current.skip(
-                batches if self.current.skips_freely else min(batches, _REPLAY_STRIDE)
-            )
+            skipped = self.current.skip(batches if self.current.skips_freely else min(batches, _REPLAY_STRIDE))
             self.moved(skipped)
             batches -= skipped
             yield skipped

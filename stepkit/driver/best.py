@@ -21,12 +21,14 @@ class Best:
     def observe(self, row: Row) -> None:
         self._was_seen |= self.name in row
         value = row.get(self.name, math.nan)
-        if math.isfinite(value) and (
-            self.row is None or self._sign * value < self._sign * self.row[self.name]
-        ):
+        if math.isfinite(value) and (self.row is None or self._sign * value < self._sign * self.row[self.name]):
             self.row, self._epochs_without = row, 0
         elif self._was_seen:
             self._epochs_without += 1
+
+    @property
+    def iteration(self) -> int | None:
+        return None if self.row is None else self.row["iteration"]
 
     def stop_reason(self) -> str | None:
         if self._patience is None or self._epochs_without < self._patience:

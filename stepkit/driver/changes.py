@@ -23,9 +23,7 @@ _CONDITIONS = ("devices", "plan", "threads", "batch_norm", "versions")
 
 def facts_of(config: Any, options: Options, strategy: Any, plan: str, source: Path | None) -> dict[str, Any]:
     device_names = devices.describe(strategy)
-    given = (
-        options if isinstance(options.devices, str) else dataclasses.replace(options, devices=device_names)
-    )
+    given = options if isinstance(options.devices, str) else dataclasses.replace(options, devices=device_names)
     return {
         "config": as_json(config),
         "options": as_json(given),

@@ -38,6 +38,4 @@ class Evaluation:
     def _show(self) -> None:
         if self._display.wants_activity():
             total = min(filter(None, [self._steps, self._plan.stream.current.length]), default=None)
-            self._display.activity(
-                Activity("evaluating", self._plan.done, total, self._pace.steps_per_second)
-            )
+            self._display.activity(Activity("evaluating", self._plan.done, total, self._pace.steps_per_second))

@@ -12,23 +12,17 @@ from stepkit.base.notices import notices
 from stepkit.plans.metrics import flattened
 
 
-def call_hooks(
-    hooks: Sequence[Hook], step: Any, row: Row, history: list[Row], run_dir: Path | None
-) -> Stop | None:
+def call_hooks(hooks: Sequence[Hook], step: Any, row: Row, history: list[Row], run_dir: Path | None) -> Stop | None:
     """Adds the metrics that they return to `row`."""
     stop = None
     for hook in hooks:
-        answer: Any = hook(
-            step, Epoch(row["epoch"], row["iteration"], metrics_of(row), [*history, dict(row)], run_dir)
-        )
+        answer: Any = hook(step, Epoch(row["epoch"], row["iteration"], metrics_of(row), [*history, dict(row)], run_dir))
         name = getattr(hook, "__name__", type(hook).__name__)
         if isinstance(answer, Stop):
             stop = stop or answer
         elif isinstance(answer, Mapping):
             if taken := answer.keys() & ROW_KEYS:
-                raise StepkitError(
-                    f"The hook {name} returned '{min(taken)}', which the history uses. Rename it."
-                )
+                raise StepkitError(f"The hook {name} returned '{min(taken)}', which the history uses. Rename it.")
             for key, value in answer.items():
                 row.update(flattened(str(key), value))
         elif answer is not None and not tf.is_tensor(answer):  # A lambda that assigns a variable returns it.

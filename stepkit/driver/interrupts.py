@@ -34,11 +34,7 @@ class Interrupts:
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, *PAUSE_SIGNALS) if is_main else ()
         # None stands for a handler from outside Python, which could not be put back.
-        before = {
-            each: signal.signal(each, self._on_signal)
-            for each in numbers
-            if signal.getsignal(each) is not None
-        }
+        before = {each: signal.signal(each, self._on_signal) for each in numbers if signal.getsignal(each) is not None}
         try:
             yield
         finally:

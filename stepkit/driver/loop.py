@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from stepkit.base.epoch import Row, Values
 from stepkit.base.errors import Diverged, RunFailed
 from stepkit.base.spans import parse_interval
-from stepkit.data.specs import encode_spec
 from stepkit.driver.best import Best
 from stepkit.driver.evaluation import Evaluation
 from stepkit.driver.hooks import call_hooks
@@ -18,7 +17,6 @@ from stepkit.driver.progress import Progress
 from stepkit.driver.timing import Cadence, Pace
 from stepkit.driver.trainee import Trainee
 from stepkit.report.grids import grids_of
-from stepkit.store.checkpoint import Checkpoint, capture
 from stepkit.store.history import append_history
 
 
@@ -88,9 +86,7 @@ class Loop:
         progress.iteration += steps
         progress.epoch_steps += steps
         length = options.steps_per_epoch
-        progress.epoch_is_trained = (
-            progress.epoch_steps >= length if length else self._plan.stream.current.ended
-        )
+        progress.epoch_is_trained = progress.epoch_steps >= length if length else self._plan.stream.current.ended
         if not all(map(math.isfinite, self._plan.task.sums.read().values())):
             self._require_finite()
         if self.job.storage is not None:
@@ -99,12 +95,12 @@ class Loop:
 
     def _finish_epoch(self, values: Values) -> None:
         progress, steps = self.progress, self.progress.epoch_steps
-        row = {"epoch": progress.epochs + 1, "iteration": progress.iteration, **values}
+        row: Row = {"epoch": progress.epochs + 1, "iteration": progress.iteration, **values}
         self._call_hooks(row)
         self.history.append(row)
         if self._best is not None:
             self._best.observe(row)
-            progress.best_iteration = self._best.row and self._best.row["iteration"]
+            progress.best_iteration = self._best.iteration
             progress.stop_reason = progress.stop_reason or self._best.stop_reason()
         progress.epochs, progress.epoch_steps, progress.epoch_is_trained = row["epoch"], 0, False
         self._plan.task.reset()
@@ -127,7 +123,7 @@ class Loop:
         if hooks := self.job.recipe.hooks:
             with self.trainee.open_to_change("hooks", row["epoch"]):
                 stop = call_hooks(hooks, self.trainee.record.step, row, self.history, self.job.run_dir)
-            self.progress.stop_reason = stop and str(stop.reason)
+            self.progress.stop_reason = None if stop is None else str(stop.reason)
             self._require_finite()
 
     def _values(self) -> Values:
@@ -136,12 +132,9 @@ class Loop:
     def _evaluated(self) -> Values | None:
         """All the metrics of the epoch so far, or None if a signal cut the evaluation short."""
         self._require_finite()
+        training = self._plan.task.read()
         validation = self._evaluation.run() if self._evaluation else {}
-        return (
-            None
-            if validation is None
-            else self._plan.task.read() | validation | self.trainee.learning_rates()
-        )
+        return None if validation is None else training | validation | self.trainee.learning_rates()
 
     def _write_samples(self) -> None:
         if self.job.reporter.records is not None and self.trainee.record.samples is not None:
@@ -151,9 +144,7 @@ class Loop:
         if (bad := self.trainee.health.first_bad()) is None:
             return
         logged = [
-            f" '{name}' is {value}."
-            for name, value in self._plan.task.read().items()
-            if not math.isfinite(value)
+            f" '{name}' is {value}." for name, value in self._plan.task.read().items() if not math.isfinite(value)
         ]
         kept = " The checkpoints from before that are kept." if self.job.storage and self._saved_at else ""
         raise Diverged(
@@ -179,15 +170,10 @@ class Loop:
             self.save()
 
     def save(self) -> None:
-        if self.job.storage is not None:
-            self.job.storage.saver.save(self._capture, self.progress.iteration, self.progress.best_iteration)
-            self._saved_at = self.progress.iteration
-            self._saves.restart()
-
-    def _capture(self) -> Checkpoint:
-        self.progress.position = self._plan.stream.position()
-        self.progress.sums = self._plan.task.sums.saved()
-        self.progress.specs = {
-            plan.task.name: list(map(encode_spec, plan.specs.known)) for plan in self.trainee.plans
-        }
-        return capture(self.trainee.inventory, self.progress.as_json())
+        if self.job.storage is None:
+            return
+        progress, saver = self.progress, self.job.storage.saver
+        self.trainee.note_in(progress)
+        saver.save(self.trainee.inventory, progress.as_json(), progress.iteration, progress.best_iteration)
+        self._saved_at = progress.iteration
+        self._saves.restart()

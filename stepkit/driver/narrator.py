@@ -25,6 +25,7 @@ class Narrator:
         self._options = options
         self._measured_length: int | None = None  # Of the last epoch, for data that does not tell its own.
         self._epoch_began = time.monotonic()
+        self._rates = trainee.learning_rates()
 
     def summary(self, facts: dict[str, Any], run_dir: Path | None) -> None:
         options = self._options
@@ -48,25 +49,26 @@ class Narrator:
         seconds = left / steps_per_second if left is not None and steps_per_second else None
         values = self._trainee.training.task.read()
         title = self._epoch_title(progress.epochs + 1)
-        self._reporter.display.activity(
-            Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values)
-        )
+        self._reporter.display.activity(Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values))
 
     def log_point(self, values: Values) -> None:
-        self._reporter.point(f"step {self._progress.iteration:,}", values, self._progress.iteration)
+        self._reporter.point(
+            f"step {self._progress.iteration:,}", values, self._progress.iteration, "", self._steady(values)
+        )
 
     def epoch(self, row: Row, steps: int, steps_per_second: float | None) -> None:
         seconds, self._epoch_began = time.monotonic() - self._epoch_began, time.monotonic()
         self._measured_length = steps
-        note = ", ".join(
-            [text.duration(seconds), *([text.rate(steps_per_second)] if steps_per_second else [])]
-        )
+        note = ", ".join([text.duration(seconds), *([text.rate(steps_per_second)] if steps_per_second else [])])
         title = f"{self._epoch_title(row['epoch'])}  step {row['iteration']:,}"
-        self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})")
+        self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})", self._steady(row))
 
     def part_of_epoch(self, values: Values) -> None:
         self._reporter.result(
-            f"part of epoch {self._progress.epochs + 1}  step {self._progress.iteration:,}", values
+            f"part of epoch {self._progress.epochs + 1}  step {self._progress.iteration:,}",
+            values,
+            "",
+            self._steady(values),
         )
 
     def ending(self, request: Request | None, *, trained: bool) -> None:
@@ -74,11 +76,7 @@ class Narrator:
         progress, is_saved = self._progress, self._options.run_dir is not None
         where = f"step {progress.iteration:,}, after {text.counted(progress.epochs, 'epoch')}"
         if request is not None:
-            advice = (
-                "It is saved: start it again to continue."
-                if is_saved
-                else "With no run_dir, nothing is saved."
-            )
+            advice = "It is saved: start it again to continue." if is_saved else "With no run_dir, nothing is saved."
             notices.info(f"{request.status.capitalize()} by {request.cause} at {where}. {advice}")
         elif progress.stop_reason is not None:
             advice = " It stays stopped. To go on, start a new run with --init-from this one." * (not trained)
@@ -91,15 +89,16 @@ class Narrator:
                 "or pass --fresh to start over."
             )
 
+    def _steady(self, values: Values) -> set[str]:
+        """The learning rates that have not changed since the last line. They would only crowd the screen."""
+        before, self._rates = self._rates, {name: values[name] for name in self._rates if name in values}
+        return {name for name, rate in self._rates.items() if rate == before[name]}
+
     def _epoch_title(self, number: int) -> str:
         return f"epoch {number}" if self._options.epochs is None else f"epoch {number}/{self._options.epochs}"
 
     def _epoch_length(self) -> int | None:
-        return (
-            self._options.steps_per_epoch
-            or self._trainee.training.stream.current.length
-            or self._measured_length
-        )
+        return self._options.steps_per_epoch or self._trainee.training.stream.current.length or self._measured_length
 
     def _steps_left(self) -> int | None:
         options, progress, length = self._options, self._progress, self._epoch_length()
@@ -113,15 +112,14 @@ class Narrator:
         if not getattr(model, "built", True):
             return "not built yet"
         weights = getattr(model, "weights", model.variables)
-        total, trainable = (
-            sum(math.prod(v.shape) for v in each) for each in (weights, model.trainable_variables)
-        )
+        total, trainable = (sum(math.prod(v.shape) for v in each) for each in (weights, model.trainable_variables))
         return text.counted(total, "parameter") + (f", {trainable:,} trainable" if trainable != total else "")
 
     def _data(self) -> str:
         current, length = self._trainee.training.stream.current, self._epoch_length()
-        size = (
-            "endless" if current.endless else current.examples and text.counted(current.examples, "example")
-        )
-        steps = length and f"{text.counted(length, 'step')} an epoch"
-        return ", ".join(filter(None, [size, steps])) or "its length shows after the first pass"
+        facts = ["endless"] if current.endless else []
+        if current.examples is not None:
+            facts.append(text.counted(current.examples, "example"))
+        if length is not None:
+            facts.append(f"{text.counted(length, 'step')} an epoch")
+        return ", ".join(facts) or "its length shows after the first pass"

@@ -18,9 +18,7 @@ from stepkit.store.shelf import find_checkpoint
 AnyRestore = Restore | KerasFileRestore
 
 
-def restore_own(
-    trainee: Trainee, checkpoint: Checkpoint, where: Path, progress: Progress, options: Options
-) -> Restore:
+def restore_own(trainee: Trainee, checkpoint: Checkpoint, where: Path, progress: Progress, options: Options) -> Restore:
     """The restore with which a run continues. It notes in `progress` what must not be applied again."""
     selection = parse_selection("all")
     if options.restore is not None and options.init_from is None:
@@ -34,9 +32,7 @@ def restore_own(
         is_restored = source_of(Owner("optimizers", name), selection) is not None
         if is_restored and not options.allow_changes:
             rates[name] = progress.configured_rates[name]
-            notices.warning(
-                f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one."
-            )
+            notices.warning(f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one.")
     progress.configured_rates = rates
     return Restore(
         checkpoint,
@@ -65,18 +61,12 @@ def restore_foreign(trainee: Trainee, options: Options) -> AnyRestore | None:
     where, checkpoint = find_checkpoint(path)
     first_rates = checkpoint.progress["configured_rates"]
     changed = [
-        name
-        for name, rate in trainee.fixed_rates().items()
-        if first_rates.get(selection.names.get(name, name)) != rate
+        name for name, rate in trainee.fixed_rates().items() if first_rates.get(selection.names.get(name, name)) != rate
     ]
-    return Restore(
-        checkpoint, trainee.inventory, selection, where=str(where), continues_run=False, new_rates=changed
-    )
+    return Restore(checkpoint, trainee.inventory, selection, where=str(where), continues_run=False, new_rates=changed)
 
 
-def build_and_restore(
-    trainee: Trainee, restore: AnyRestore, epoch: int, *, epoch_has_begun: bool
-) -> set[Owner]:
+def build_and_restore(trainee: Trainee, restore: AnyRestore, epoch: int, *, epoch_has_begun: bool) -> set[Owner]:
     """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves it unchanged."""
     undo = snapshot(trainee.inventory)
     try:

@@ -20,6 +20,4 @@ class Run:
     step: Any
     dir: Path | None
     status: Status
-    history: list[Row] = field(
-        repr=False
-    )  # One dict a finished epoch: "epoch", "iteration", then the metrics.
+    history: list[Row] = field(repr=False)  # One dict a finished epoch: "epoch", "iteration", then the metrics.

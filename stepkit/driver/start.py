@@ -47,7 +47,7 @@ def start(job: Job) -> Start:
         planned = planned_steps(options, options.steps_per_epoch or data.current.length)
         progress.total_steps = None if planned is None else max(1, planned)  # Schedules refuse a length of 0.
     trainee = Trainee(_build_step(job, strategy, progress), plan, data, eval_data)
-    _resume_plans(trainee, progress)
+    trainee.resume_from(progress)
 
     restore: AnyRestore | None
     if saved is None:
@@ -82,9 +82,7 @@ def _build_step(job: Job, strategy: tf.distribute.Strategy, progress: Progress) 
     with providing(Provisions(progress.total_steps, make_rng(strategy, options.seed))), strategy.scope():
         record = record_of(_seeded_part(job, "step"))
     if not record.counts_itself:
-        record.iteration.assign(
-            progress.iteration
-        )  # The recipe may hand over a step that has trained before.
+        record.iteration.assign(progress.iteration)  # The recipe may hand over a step that has trained before.
     inventory = Inventory(record)
     for key, variable in inventory.variables.items():
         if key.owner.kind == "optimizers" and not strategy.extended.variable_created_in_scope(variable):
@@ -92,16 +90,7 @@ def _build_step(job: Job, strategy: tf.distribute.Strategy, progress: Progress) 
                 f"The optimizer '{key.owner.name}' was made for other devices than this run's. Create models and "
                 "optimizers inside the recipe's step, which stepkit calls in the strategy's scope."
             )
-    return Setup(
-        inventory, strategy, options.seed, options.batch_norm == "synced", is_saved=job.storage is not None
-    )
-
-
-def _resume_plans(trainee: Trainee, progress: Progress) -> None:
-    trainee.training.done = progress.iteration
-    trainee.training.task.sums.resume(progress.sums)
-    for plan in trainee.plans:
-        plan.specs.resume(progress.specs.get(plan.task.name, []), plan.stream.current.spec())
+    return Setup(inventory, strategy, options.seed, options.batch_norm == "synced", is_saved=job.storage is not None)
 
 
 def _enter_epoch(job: Job, trainee: Trainee, progress: Progress, restore: AnyRestore | None) -> list[str]:

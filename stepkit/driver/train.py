@@ -24,9 +24,7 @@ def train(recipe: Recipe, **options: Any) -> Run:
     With no `run_dir` it writes nothing. What the caller can mend raises `StepkitError`.
     """
     if not isinstance(recipe, Recipe):
-        raise StepkitError(
-            f"train was given {kind_of(recipe)}. Give it a stepkit.Recipe(step=..., data=...)."
-        )
+        raise StepkitError(f"train was given {kind_of(recipe)}. Give it a stepkit.Recipe(step=..., data=...).")
     return train_with(recipe, override(recipe.options, **options), source=None)
 
 
@@ -67,6 +65,7 @@ def _open_loop(job: Job) -> Loop:
         job.storage.begin(started.facts, job.source)
         history = read_history(job.storage.path, progress.epochs)
         write_history(job.storage.path, history)
+        job.storage.saver.prepare(started.trainee.inventory)
     # An epoch that awaits its evaluation has not reported its last step.
     job.reporter.begin_records(job.run_dir, kept_through=progress.iteration - progress.epoch_is_trained)
     loop = Loop(job, started.trainee, progress, history)

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from stepkit.base.epoch import Values
 from stepkit.base.errors import StepkitError
+from stepkit.data.specs import encode_spec
 from stepkit.data.stream import Stream
+from stepkit.driver.progress import Progress
 from stepkit.plans.eager import EagerPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
@@ -41,6 +43,18 @@ class Trainee:
                 )
             self.evaluation = PLANS[plan](Task(setup, "evaluate", record.evaluate), eval_data)
         self.plans = [each for each in (self.training, self.evaluation) if each is not None]
+
+    def note_in(self, progress: Progress) -> None:
+        """The state of the plans, which is in no variable."""
+        progress.position = self.training.stream.position()
+        progress.sums = self.training.task.sums.saved()
+        progress.specs = {plan.task.name: list(map(encode_spec, plan.specs.known)) for plan in self.plans}
+
+    def resume_from(self, progress: Progress) -> None:
+        self.training.done = progress.iteration
+        self.training.task.sums.resume(progress.sums)
+        for plan in self.plans:
+            plan.specs.resume(progress.specs.get(plan.task.name, []), plan.stream.current.spec())
 
     def start_epoch(self, number: int) -> None:
         if self.record.start_epoch is not None:
@@ -82,10 +96,7 @@ class Trainee:
     def fixed_rates(self) -> Values:
         """The learning rates that are numbers, not schedules."""
         rates = {
-            key.owner.name: getattr(each, "inner_optimizer", each)
-            for key, each in self.inventory.optimizers.items()
+            key.owner.name: getattr(each, "inner_optimizer", each) for key, each in self.inventory.optimizers.items()
         }
         sources = {name: upstream.learning_rate_source(each) for name, each in rates.items()}
-        return {
-            name: float(each.numpy()) for name, each in sources.items() if isinstance(each, keras.Variable)
-        }
+        return {name: float(each.numpy()) for name, each in sources.items() if isinstance(each, keras.Variable)}

@@ -26,9 +26,7 @@ def audit(task: Task, functions: list[Any]) -> None:
         )
     listed = [*task.setup.inventory.distinct_variables(), task.seeder.fallback_state]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
-    if unsaved := {
-        each.name for function in functions for each in function.variables if id(each) not in saved
-    }:
+    if unsaved := {each.name for function in functions for each in function.variables if id(each) not in saved}:
         notices.warning(
             f"{where} uses variables that the step does not hold ({listing(sorted(unsaved)[:3])}), so no "
             "checkpoint has them. If they change, keep them, or their model, in an attribute of the step."

@@ -46,7 +46,7 @@ class EagerPlan(Plan):
 
 @contextmanager
 def _new_variables_rolled_back() -> Iterator[None]:
-    first_values = []
+    first_values: list[tuple[tf.Variable, tf.Tensor]] = []
 
     def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
         variable = next_creator(**arguments)

@@ -14,6 +14,7 @@ from stepkit.plans.audit import audit
 from stepkit.plans.plan import Plan
 from stepkit.plans.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
+from stepkit.step.building import building_outside_the_graph
 from stepkit.step.randomness import OwnRandomness
 
 
@@ -58,7 +59,8 @@ class TracedStep:
         rows: list[int] = []
 
         def one_step(batch: Any) -> tf.Tensor:
-            rows[:], pairs = self._task.run(batch, answer)
+            with building_outside_the_graph(self._task.setup.inventory):
+                rows[:], pairs = self._task.run(batch, answer)
             return pairs
 
         return _Variant(tf.function(one_step, autograph=False).get_concrete_function(self._spec), rows)
@@ -67,9 +69,7 @@ class TracedStep:
         # A GPU reads a branch's predicate on the host, where int32 lives and int64 does not.
         phases = {period: tf.cast(start % period, tf.int32) for period in sorted(periods(self._tree))}
 
-        def branch(
-            tree: Fork[_Variant] | _Variant, batch: Any, index: tf.Tensor, totals: tf.Tensor
-        ) -> tf.Tensor:
+        def branch(tree: Fork[_Variant] | _Variant, batch: Any, index: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
             if isinstance(tree, _Variant):
                 return self._task.sums.added(totals, tree.rows, tree.function(batch))
             return tf.cond(

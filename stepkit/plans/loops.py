@@ -17,9 +17,7 @@ _TOTALS = tf.TensorSpec([None, 2], tf.float64)
 
 
 def over_block(spec: Any, step_from: StepFrom) -> Callable[[Block, int, tf.Tensor], tf.Tensor]:
-    stacked = [
-        tf.TensorSpec(tf.TensorShape([None]).concatenate(each.shape), each.dtype) for each in components(spec)
-    ]
+    stacked = [tf.TensorSpec(tf.TensorShape([None]).concatenate(each.shape), each.dtype) for each in components(spec)]
 
     @tf.function(autograph=False, input_signature=[stacked, _START, _COUNT, _TOTALS])
     def loop(stacks: list[tf.Tensor], start: tf.Tensor, steps: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
@@ -32,9 +30,7 @@ def over_block(spec: Any, step_from: StepFrom) -> Callable[[Block, int, tf.Tenso
         return tf.while_loop(lambda index, _: index < steps, body, (0, totals), parallel_iterations=1)[1]
 
     def run(block: Block, start: int, totals: tf.Tensor) -> tf.Tensor:
-        stacks = [
-            tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)
-        ]
+        stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)]
         return loop(stacks, tf.constant(start, tf.int64), tf.constant(block.steps), totals)
 
     return run

@@ -50,14 +50,10 @@ class Metrics:
 def flattened(name: str, value: Any) -> Values:
     """One float for each entry of a dict or a vector."""
     if isinstance(value, Mapping):
-        return {
-            key: each for entry in value for key, each in flattened(f"{name}/{entry}", value[entry]).items()
-        }
+        return {key: each for entry in value for key, each in flattened(f"{name}/{entry}", value[entry]).items()}
     array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     if array.dtype.kind in "OUSc":
-        raise StepkitError(
-            f"The metric '{name}' is {kind_of(value)}. Metrics are numbers, or arrays of them."
-        )
+        raise StepkitError(f"The metric '{name}' is {kind_of(value)}. Metrics are numbers, or arrays of them.")
     if array.size == 1:
         return {name: float(array.item())}
     return {"/".join([name, *map(str, index)]): float(array[index]) for index in np.ndindex(array.shape)}

@@ -80,11 +80,7 @@ class Task:
         if self.setup.strategy.num_replicas_in_sync == 1 or not self.setup.syncs_batch_norm:
             return False
         layers = self.setup.inventory.layers.values()
-        local = [
-            each
-            for each in layers
-            if isinstance(each, keras.layers.BatchNormalization) and not each.synchronized
-        ]
+        local = [each for each in layers if isinstance(each, keras.layers.BatchNormalization) and not each.synchronized]
         for layer in local:
             layer.synchronized = True
         return bool(local)
@@ -102,13 +98,13 @@ class Task:
         if logs is None:
             return {}
         if not isinstance(logs, Mapping):
-            message = f"{where} returns {kind_of(logs)}, which has no name to log it by. Return a dict: {{'loss': loss}}."
+            message = (
+                f"{where} returns {kind_of(logs)}, which has no name to log it by. Return a dict: {{'loss': loss}}."
+            )
             if not self.record.counts_itself:
                 raise StepkitError(message)
             notices.warning(message)  # An object that was written for another loop trains as it is.
             return {}
         if self.is_training and (taken := logs.keys() & ROW_KEYS):
-            raise StepkitError(
-                f"{where} returns '{min(taken)}', a name that the history uses itself. Rename it."
-            )
+            raise StepkitError(f"{where} returns '{min(taken)}', a name that the history uses itself. Rename it.")
         return logs

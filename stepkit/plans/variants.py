@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Leaf = TypeVar("Leaf")
 Answer = Callable[[int], bool]
@@ -34,7 +34,7 @@ def explore(visit: Callable[[Answer], Leaf], given: dict[int, bool] | None = Non
     return tree
 
 
-def leaves(tree: Fork[Leaf] | Leaf) -> Iterator[Leaf]:
+def leaves(tree: object) -> Iterator[Any]:
     if isinstance(tree, Fork):
         yield from leaves(tree.otherwise)
         yield from leaves(tree.when_due)

@@ -3,7 +3,9 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TextIO
 
 from stepkit.report import text
 
@@ -47,11 +49,16 @@ class PlainDisplay:
         self.line("  ".join(filter(None, [title, text.joined(values), note])))
 
     def line(self, line: str) -> None:
-        print(line, flush=True)
+        _print(line, sys.stdout)
         self._last_shown = time.monotonic()
 
     def warning(self, message: str) -> None:
-        print(f"Warning: {message}", file=sys.stderr, flush=True)
+        _print(f"Warning: {message}", sys.stderr)
 
     def close(self) -> None:
         pass
+
+
+def _print(line: str, stream: TextIO) -> None:
+    with suppress(BrokenPipeError):  # Ctrl-C ends the `tee` behind us first, and the run has yet to save.
+        print(line, file=stream, flush=True)

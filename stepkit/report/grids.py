@@ -26,9 +26,7 @@ class Grid:
 
 def grids_of(samples: Any) -> dict[str, Grid]:
     if not isinstance(samples, Mapping):
-        raise StepkitError(
-            f"samples() returned {kind_of(samples)}. Return a dict, as in {{'generated': images}}."
-        )
+        raise StepkitError(f"samples() returned {kind_of(samples)}. Return a dict, as in {{'generated': images}}.")
     return {str(name): _grid(_pixels(str(name), images)) for name, images in samples.items()}
 
 
@@ -55,9 +53,7 @@ def _grid(pixels: np.ndarray) -> Grid:
     count, height, width, channels = pixels.shape
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
-    sheet = np.full(
-        (rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels), _GAP_SHADE, np.uint8
-    )
+    sheet = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels), _GAP_SHADE, np.uint8)
     for index, image in enumerate(pixels):
         top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
         sheet[top : top + height, left : left + width] = image

@@ -1,7 +1,7 @@
 """Sends what a run has to say to the display, the records and the user's loggers."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -38,15 +38,15 @@ class Reporter(logging.Handler):
         for label, value in rows:
             self._log(f"{label}: {value}")
 
-    def point(self, title: str, values: Values, iteration: int, note: str = "") -> None:
-        self.result(title, values, note)
+    def point(self, title: str, values: Values, iteration: int, note: str, unshown: Container[str]) -> None:
+        self.result(title, values, note, unshown)
         if self.records is not None:
             self.records.scalars(values, iteration)
         for logger in self._loggers:
             logger(dict(values), iteration)
 
-    def result(self, title: str, values: Mapping[str, float], note: str = "") -> None:
-        self.display.result(title, values, note)
+    def result(self, title: str, values: Mapping[str, float], note: str, unshown: Container[str]) -> None:
+        self.display.result(title, {name: value for name, value in values.items() if name not in unshown}, note)
         self._log("  ".join(filter(None, [title, text.joined(values), note])))
 
     def failure(self, error: BaseException) -> None:

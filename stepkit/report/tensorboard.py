@@ -32,9 +32,7 @@ class Events:
 
     def scalars(self, values: Mapping[str, float], iteration: int) -> None:
         with np.errstate(over="ignore"):
-            entries = [
-                _Summary.Value(tag=name, simple_value=np.float32(value)) for name, value in values.items()
-            ]
+            entries = [_Summary.Value(tag=name, simple_value=np.float32(value)) for name, value in values.items()]
         self._write(entries, iteration)
 
     def image(self, name: str, grid: Grid, iteration: int) -> None:
@@ -48,9 +46,7 @@ class Events:
     def _write(self, entries: list[Any], iteration: int) -> None:
         if self._writer is None:
             self._writer = tf.io.TFRecordWriter(str(self._path))
-            self._writer.write(
-                _Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-            )
+            self._writer.write(_Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         event = _Event(wall_time=time.time(), step=iteration, summary=_Summary(value=entries))
         self._writer.write(event.SerializeToString())
         self._writer.flush()

@@ -27,9 +27,7 @@ class TerminalDisplay(PlainDisplay):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
-        self._live = Live(
-            console=console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()
-        )
+        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty())
 
     def activity(self, activity: Activity) -> None:
         bar = Table.grid(padding=(0, 2))
@@ -64,9 +62,7 @@ class TerminalDisplay(PlainDisplay):
         self._live.stop()
 
     def _print(self, line: Text) -> None:
-        self._console.print(
-            line, soft_wrap=True
-        )  # The terminal wraps it, so that a path can be copied whole.
+        self._console.print(line, soft_wrap=True)  # The terminal wraps it, so that a path can be copied whole.
 
 
 def _styled(values: Mapping[str, float]) -> Text:

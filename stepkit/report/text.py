@@ -24,9 +24,7 @@ def duration(seconds: float) -> str:
 
 
 def rate(steps_per_second: float) -> str:
-    return (
-        f"{steps_per_second:,.0f} steps/s" if steps_per_second >= 100 else f"{steps_per_second:.3g} steps/s"
-    )
+    return f"{steps_per_second:,.0f} steps/s" if steps_per_second >= 100 else f"{steps_per_second:.3g} steps/s"
 
 
 def pairs(values: Mapping[str, float]) -> list[tuple[str, str]]:

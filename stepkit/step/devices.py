@@ -68,9 +68,7 @@ def _device_names(devices: str, gpu_count: int) -> list[str]:
         return _cpus(int(match[1]))
     if re.fullmatch(r"gpu:\d+(,\d+)*", devices):
         return _gpus(sorted({int(index) for index in devices.removeprefix("gpu:").split(",")}))
-    raise StepkitError(
-        f"devices is '{devices}'. Give auto, cpu, cpu:2 (that many logical devices), gpu:0 or gpu:0,1."
-    )
+    raise StepkitError(f"devices is '{devices}'. Give auto, cpu, cpu:2 (that many logical devices), gpu:0 or gpu:0,1.")
 
 
 def _cpus(count: int) -> list[str]:

@@ -36,9 +36,7 @@ def apply_gradients(optimizer: keras.Optimizer, gradients: list[Any], variables:
     if replica_count() > 1 and _needs_the_whole_gradient(optimizer, values):
         # The optimizer sums over replicas only after it has looked, so one replica brings the whole sum.
         is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
-        values = [
-            tf.math.scalar_mul(tf.cast(is_first, each.dtype), each) for each in sum_over_replicas(values)
-        ]
+        values = [tf.math.scalar_mul(tf.cast(is_first, each.dtype), each) for each in sum_over_replicas(values)]
     merged = dict(zip(present, map(_without_repeated_rows, values), strict=True))
     optimizer.apply([merged.get(index) for index in range(len(variables))], variables)
 

@@ -18,9 +18,7 @@ class Health:
 
     def first_bad(self) -> Key | None:
         weights = self._weights().items()
-        return next(
-            (key for key, each in weights if self._began_finite.get(key, True) and not _is_finite(each)), None
-        )
+        return next((key for key, each in weights if self._began_finite.get(key, True) and not _is_finite(each)), None)
 
     def _weights(self) -> dict[Key, tf.Variable]:
         return {

@@ -18,9 +18,7 @@ Outputs = TypeVar("Outputs", bound=Mapping[str, Any])
 
 
 @tf.autograph.experimental.do_not_convert
-def minimize(
-    forward: Callable[[Any], Outputs], batch: Any, updates: Mapping[str, tuple[Any, Any]]
-) -> Outputs:
+def minimize(forward: Callable[[Any], Outputs], batch: Any, updates: Mapping[str, tuple[Any, Any]]) -> Outputs:
     """Calls `forward(batch)` once under a tape, applies `updates`, and returns what `forward` gave.
 
     `forward` returns a dict of per-example values. `updates` maps some of its keys to `(what, optimizer)`,
@@ -51,9 +49,7 @@ def minimize(
 
 def _loss_terms(outputs: Any, name: str) -> list[Any]:
     if not isinstance(outputs, Mapping):
-        raise StepkitError(
-            f"forward returned {kind_of(outputs)}. Return a dict, as in {{'{name}': per_example}}."
-        )
+        raise StepkitError(f"forward returned {kind_of(outputs)}. Return a dict, as in {{'{name}': per_example}}.")
     if name not in outputs:
         names = [str(key) for key in outputs]
         raise StepkitError(

@@ -95,9 +95,7 @@ def warn_of_unclaimed(added: AddedLosses, objectives: list[Objective], tape: tf.
 def _global_mean(name: str, terms: list[Any], rows: Any) -> tf.Tensor:
     numbers = _in_one_dtype([number for term in terms for number in sum_and_weight(name, term, rows)])
     sums, weights = numbers[::2], sum_over_replicas(numbers[1::2])
-    return tf.add_n(
-        [tf.math.divide_no_nan(total, weight) for total, weight in zip(sums, weights, strict=True)]
-    )
+    return tf.add_n([tf.math.divide_no_nan(total, weight) for total, weight in zip(sums, weights, strict=True)])
 
 
 def _in_one_dtype(numbers: list[tf.Tensor]) -> list[tf.Tensor]:

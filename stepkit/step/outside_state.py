@@ -33,9 +33,7 @@ def write_tables(inventory: Inventory, tables: Tables) -> bool:
 def refresh_copies(inventory: Inventory, assigned: set[Key]) -> bool:
     """Whether any layer computes with copies of variables that were just assigned, and took new ones."""
     holders = {Key(key.owner, key.path.rpartition("/")[0]) for key in assigned}
-    stale = [
-        layer for key, layer in inventory.layers.items() if key in holders and isinstance(layer, _COPYING)
-    ]
+    stale = [layer for key, layer in inventory.layers.items() if key in holders and isinstance(layer, _COPYING)]
     for layer in stale:
         layer.finalize_state()
     return bool(stale)

@@ -30,9 +30,7 @@ def make_rng(strategy: tf.distribute.Strategy, seed: int) -> tf.random.Generator
 class Seeder:
     """Sets each generator's state from the seed, a purpose, a counter and the replica."""
 
-    def __init__(
-        self, inventory: Inventory, strategy: tf.distribute.Strategy, seed: int, purpose: str
-    ) -> None:
+    def __init__(self, inventory: Inventory, strategy: tf.distribute.Strategy, seed: int, purpose: str) -> None:
         self._inventory = inventory
         self._replicas = strategy.num_replicas_in_sync
         self._source = (seed, purpose)

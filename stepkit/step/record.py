@@ -46,9 +46,7 @@ def record_of(step: Any) -> StepRecord:
         raise StepkitError(f"The recipe's step function returned {step!r}. Return the built step from it.")
     is_train_step = isinstance(step, TrainStep)
     if is_train_step and not {"iteration", "rng", "total_steps"} <= vars(step).keys():
-        raise StepkitError(
-            f"{type(step).__name__} is not set up. Begin its __init__ with super().__init__()."
-        )
+        raise StepkitError(f"{type(step).__name__} is not set up. Begin its __init__ with super().__init__().")
     train = _train_method(step)
     for kind in _MEMBER_TYPES:
         _check_members(step, kind)
@@ -74,8 +72,7 @@ def _train_method(step: Any) -> Callable[[Any], Any]:
         methods = [name for name in vars(type(step)) if name != "train"]
         near = suggestion("train", methods).replace("Did you mean", "Should it be the method now named")
         raise StepkitError(
-            f"{type(step).__name__} has no train method. Add `def train(self, batch)`, which does one "
-            f"iteration.{near}"
+            f"{type(step).__name__} has no train method. Add `def train(self, batch)`, which does one iteration.{near}"
         )
     return train
 

@@ -61,9 +61,7 @@ def _gather(x: Any) -> Any:
         return context.all_gather(x, axis=0)
     # The gradient of all_gather assumes equal shares. That of a sum of padded shares does not.
     replica = context.replica_id_in_sync_group
-    counts = tf.cast(
-        sum_over_replicas(tf.one_hot(replica, replica_count()) * tf.cast(_rows(x), "float32")), "int32"
-    )
+    counts = tf.cast(sum_over_replicas(tf.one_hot(replica, replica_count()) * tf.cast(_rows(x), "float32")), "int32")
     around = [tf.reduce_sum(counts[:replica]), tf.reduce_sum(counts[replica + 1 :])]
     return sum_over_replicas(tf.pad(x, [around, *[[0, 0]] * (x.shape.rank - 1)]))
 
@@ -84,9 +82,7 @@ def _share(leaf: Any, replica: Any, replicas: int) -> Any:
         return leaf
     rows = _rows(leaf)
     least = min if isinstance(rows, int) and isinstance(replica, int) else tf.minimum
-    begin, end = (
-        index * (rows // replicas) + least(index, rows % replicas) for index in (replica, replica + 1)
-    )
+    begin, end = (index * (rows // replicas) + least(index, rows % replicas) for index in (replica, replica + 1))
     if isinstance(leaf, tf.SparseTensor):
         first = tf.one_hot(0, leaf.shape.rank, dtype=tf.int64)
         size = first * tf.cast(end - begin, tf.int64) + (1 - first) * leaf.dense_shape

@@ -82,9 +82,7 @@ def _aligned(name: str, term: Weighted, values: tf.Tensor) -> tf.Tensor:
             weights = tf.squeeze(weights, -1)
         weights = _padded_to_rank(weights, rank)
         sizes = zip(weights.shape, values.shape, strict=False)
-        if weights.shape.rank > rank or any(
-            None not in pair and pair[0] not in (1, pair[1]) for pair in sizes
-        ):
+        if weights.shape.rank > rank or any(None not in pair and pair[0] not in (1, pair[1]) for pair in sizes):
             raise StepkitError(
                 f"'{name}' has values of shape {values.shape} and weights of shape {given}. "
                 "Give the weights the shape of the values, or of their leading axes."

@@ -1,6 +1,5 @@
 """The base class of a training step."""
 
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.base.spans import is_count
 from stepkit.step.walk import is_container, walk
 
 
@@ -85,7 +85,7 @@ class TrainStep:
 
     def every(self, k: int) -> bool:
         """Whether this is a k-th step, as a Python bool: `if self.every(5):` may hold an update."""
-        if isinstance(k, bool) or not isinstance(k, numbers.Integral) or not 1 <= k < 2**31:
+        if not is_count(k) or k >= 2**31:
             raise StepkitError(f"every() was given {k!r}. Give it a Python whole number, 1 or more.")
         if self._answer_every is not None:
             return self._answer_every(int(k))
@@ -93,9 +93,7 @@ class TrainStep:
 
 
 def refuse_every(k: int) -> bool:
-    raise StepkitError(
-        f"every({k}) counts training steps, so it only works inside train, as the driver runs it."
-    )
+    raise StepkitError(f"every({k}) counts training steps, so it only works inside train, as the driver runs it.")
 
 
 @contextmanager

@@ -53,9 +53,7 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 def _parse(name: str, entry: Any) -> Update:
     if not (isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], keras.Optimizer)):
-        raise StepkitError(
-            f"The update for '{name}' must be a pair of what to train and its optimizer: {_EXAMPLE}."
-        )
+        raise StepkitError(f"The update for '{name}' must be a pair of what to train and its optimizer: {_EXAMPLE}.")
     targets = tf.nest.flatten(entry[0])
     if not targets:
         raise StepkitError(

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
 
@@ -22,7 +23,8 @@ StepkitError.ag_pass_through = True  # type: ignore[attr-defined]
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets `function` use `if` and `for` on tensors, without converting stepkit's own code around it."""
-    return autograph.convert(recursive=True, user_requested=True)(function)
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
 
 
 def is_xla_compiled(function: Any) -> bool:
@@ -75,9 +77,7 @@ def bookkeeping_attributes() -> frozenset[str]:
     """The private attributes that Keras gives any model, as opposed to those that its author does."""
     source = keras.Input([1], name="probe")
     probes = (keras.Model(name="probe"), keras.Model(source, source, name="probe"))
-    return frozenset(name for probe in probes for name in vars(probe) if name.startswith("_")) | {
-        "_functional"
-    }
+    return frozenset(name for probe in probes for name in vars(probe) if name.startswith("_")) | {"_functional"}
 
 
 def knows_variable(optimizer: Any, variable: Any) -> bool:

@@ -88,9 +88,7 @@ def _attributes(value: Any) -> Children:
         if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
     )
     attributes = (*getattr(value, "__dict__", {}).items(), *slots)
-    return (
-        (name, item) for name, item in attributes if not name.startswith("_self_")
-    )  # TensorFlow's tracking.
+    return ((name, item) for name, item in attributes if not name.startswith("_self_"))  # TensorFlow's tracking.
 
 
 def _layer_children(layer: Any) -> Children:
@@ -105,9 +103,7 @@ def _layer_children(layer: Any) -> Children:
 
 def _optimizer_children(optimizer: Any) -> Children:
     scalars = ("iteration", "learning_rate")
-    yield from _numbered(
-        (each.name if each.name in scalars else "slot", each) for each in optimizer.variables
-    )
+    yield from _numbered((each.name if each.name in scalars else "slot", each) for each in optimizer.variables)
     yield "schedule", upstream.learning_rate_source(optimizer)
     # The private attributes lead to the models' variables.
     yield from ((name, item) for name, item in _attributes(optimizer) if not name.startswith("_"))

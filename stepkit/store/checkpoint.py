@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.step.inventory import Inventory, Key, Owner, replica_parts
-from stepkit.step.outside_state import Tables, read_tables
+from stepkit.step.inventory import Key, Owner
+from stepkit.step.outside_state import Tables
 from stepkit.store.files import flush_to_disk
 from stepkit.store.folder import FORMAT, check_format
 
@@ -33,23 +33,6 @@ class Checkpoint:
     owners: set[Owner]
     values: dict[Key, list[tf.Tensor]]  # One tensor, or one a replica where they differ.
     tables: Tables
-
-
-def capture(inventory: Inventory, progress: dict[str, Any]) -> Checkpoint:
-    """The state as it is now. Training can go on at once: a variable that changes leaves its old value here."""
-    read: dict[int, list[tf.Tensor]] = {}
-    with tf.device("CPU:0"):
-        for key, variable in inventory.variables.items():
-            if id(variable) not in read:
-                read[id(variable)] = _read(key, variable)
-    values = {key: read[id(variable)] for key, variable in inventory.variables.items()}
-    return Checkpoint(progress, set(inventory.owners), values, read_tables(inventory))
-
-
-def _read(key: Key, variable: tf.Variable) -> list[tf.Tensor]:
-    parts = replica_parts(variable)
-    is_mirrored = variable.trainable or key.owner.kind == "optimizers"
-    return [part.read_value() for part in (parts[:1] if is_mirrored else parts)]
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:

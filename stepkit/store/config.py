@@ -47,9 +47,7 @@ def as_json(value: Any) -> Any:
 def differences(before: Any, now: Any, name: str = "") -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         for key in {**before, **now}:
-            yield from differences(
-                before.get(key, _ABSENT), now.get(key, _ABSENT), f"{name}.{key}".lstrip(".")
-            )
+            yield from differences(before.get(key, _ABSENT), now.get(key, _ABSENT), f"{name}.{key}".lstrip("."))
     elif before != now:
         yield f"{name or 'config'} was {before} and is now {now}"
 
@@ -70,9 +68,7 @@ def with_recorded(config: Any, recorded: Any) -> Any:
 
 def _revived(config: Any, name: str, recorded: Any) -> Any:
     try:
-        return cattrs.preconf.json.make_converter().structure(
-            recorded, typing.get_type_hints(type(config))[name]
-        )
+        return cattrs.preconf.json.make_converter().structure(recorded, typing.get_type_hints(type(config))[name])
     except (
         cattrs.BaseValidationError,
         cattrs.StructureHandlerNotFoundError,

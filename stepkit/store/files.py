@@ -33,12 +33,13 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, tf.errors.OpError) as error:
-        cause = (
-            error.strerror
-            if isinstance(error, OSError)
-            else error.message.splitlines()[0].rpartition("; ")[2]
-        )
         raise RunFailed(
-            f"Could not write to {folder}: {cause or error}. Earlier checkpoints are untouched. Make room on the "
+            f"Could not write to {folder}: {_cause(error)}. Earlier checkpoints are untouched. Make room on the "
             "disk, or mend its permissions, and start the same run again to continue."
         ) from error
+
+
+def _cause(error: OSError | tf.errors.OpError) -> str:
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return error.message.splitlines()[0].rpartition("; ")[2].partition(" [Op:")[0]  # The system's own words.

@@ -49,9 +49,7 @@ class RunFolder:
     def note(self, **facts: Any) -> None:
         self.facts = {"format": FORMAT, **self.facts, **facts}
         with writing_to(self.path):
-            replace_file(
-                self.path / _FACTS, json.dumps(self.facts, indent=2, allow_nan=False).encode() + b"\n"
-            )
+            replace_file(self.path / _FACTS, json.dumps(self.facts, indent=2, allow_nan=False).encode() + b"\n")
 
     def release(self) -> None:
         if self._lock is not None:
@@ -109,6 +107,5 @@ def read_facts(path: Path) -> dict[str, Any]:
 def check_format(version: int, path: Path) -> None:
     if version > FORMAT:
         raise StepkitError(
-            f"{path} has format {version}, from a later stepkit; this one reads up to format {FORMAT}. "
-            "Upgrade stepkit."
+            f"{path} has format {version}, from a later stepkit; this one reads up to format {FORMAT}. Upgrade stepkit."
         )

@@ -43,10 +43,7 @@ def append_history(run_dir: Path, row: Row) -> None:
 
 
 def _line(row: Row) -> bytes:
-    return (
-        json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}).encode()
-        + b"\n"
-    )
+    return json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}).encode() + b"\n"
 
 
 def _parse(line: bytes) -> Row | None:

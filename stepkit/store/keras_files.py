@@ -54,9 +54,7 @@ class KerasFileRestore:
 
     def finish(self) -> set[Owner]:
         if not self._is_loaded:
-            raise StepkitError(
-                f"'{self._name}' is not built, so it cannot take {self._path}. Build it in __init__."
-            )
+            raise StepkitError(f"'{self._name}' is not built, so it cannot take {self._path}. Build it in __init__.")
         return {Owner("models", self._name)}
 
     def _compare(self, saved: dict[str, Any]) -> None:
@@ -67,9 +65,7 @@ class KerasFileRestore:
             own = _weight_shapes(own_file)
         for name in {**own, **saved}:
             if own.get(name) != saved.get(name):
-                ours, theirs = (
-                    f"of shape {each[name]}" if name in each else "absent" for each in (own, saved)
-                )
+                ours, theirs = (f"of shape {each[name]}" if name in each else "absent" for each in (own, saved))
                 raise StepkitError(
                     f"'{self._name}' does not fit {self._path}: its variable {name} is {ours}, "
                     f"and the saved one is {theirs}. {_FIX}"

@@ -70,18 +70,14 @@ class Restore:
             check_same_parts((saved & own) | self._first_owners, saved, self.where)
         else:
             check_selection(self._selection, own, saved, self.where)
-        unused = {
-            key.owner for key, each in self._inventory.optimizers.items() if not key.path and not each.built
-        }
+        unused = {key.owner for key, each in self._inventory.optimizers.items() if not key.path and not each.built}
         for key in self._left_over():
             if key.owner not in unused:
                 raise StepkitError(
                     f"{self.where} holds {key}, but the step's '{key.owner.name}' has no such variable. {_FIX} "
                     "A model that train and evaluate never call must be built in __init__."
                 )
-        return {owner for owner in own if self._source(owner) in saved} - {
-            key.owner for key in self._left_over()
-        }
+        return {owner for owner in own if self._source(owner) in saved} - {key.owner for key in self._left_over()}
 
     def _source(self, owner: Owner) -> Owner | None:
         if owner.kind in SELECTABLE:
@@ -97,9 +93,7 @@ class Restore:
         parts = self._checkpoint.values.get(Key(source, key.path))
         if parts is None:
             if not self._may_be_new(key, source):
-                raise StepkitError(
-                    f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}"
-                )
+                raise StepkitError(f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}")
         elif not variable.shape.is_compatible_with(parts[0].shape) or variable.dtype != parts[0].dtype:
             raise StepkitError(
                 f"'{key.owner.name}' does not fit {self.where}: its variable {key} is {_describe(variable)}, "

@@ -1,11 +1,14 @@
 """Writes checkpoints in the background, one at a time."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
+from stepkit.step.inventory import Inventory
+from stepkit.step.outside_state import read_tables
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.folder import RunFolder
 from stepkit.store.shelf import Shelf
+from stepkit.store.staging import Staging, saved_parts
 
 
 class Saver:
@@ -13,21 +16,29 @@ class Saver:
         self.shelf = Shelf(folder.path / "checkpoints")
         self._folder = folder
         self._keep = keep
+        self._staging = Staging()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="stepkit-save")
-        self._writing: Future[None] | None = None
+        self._working: Future[None] | None = None
 
-    def save(self, capture: Callable[[], Checkpoint], iteration: int, best: int | None) -> None:
-        self.wait()  # Before the capture, so that there is never more than one extra copy of the state.
-        self._writing = self._thread.submit(self._write, capture(), iteration, best)
+    def prepare(self, inventory: Inventory) -> None:
+        """Makes the first save as quick as the later ones."""
+        parts = [part for key, variable in inventory.variables.items() for part in saved_parts(key, variable)]
+        self._working = self._thread.submit(self._staging.prepare, parts)
+
+    def save(self, inventory: Inventory, progress: dict[str, Any], iteration: int, best: int | None) -> None:
+        """Returns as soon as the state is copied."""
+        self.wait()
+        checkpoint = Checkpoint(progress, set(inventory.owners), self._staging.read(inventory), read_tables(inventory))
+        self._working = self._thread.submit(self._write, checkpoint, iteration, best)
 
     def raise_failure(self) -> None:
-        if self._writing is not None and self._writing.done():
+        if self._working is not None and self._working.done():
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing is not None:
-            writing.result()
+        working, self._working = self._working, None
+        if working is not None:
+            working.result()
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -25,9 +25,7 @@ class Shelf:
     def folders(self) -> list[Path]:
         """Oldest first. One that holds only a user's own files is what rotation has left of a checkpoint."""
         named = (each for each in self.path.glob("*") if _NAME.fullmatch(each.name) and each.is_dir())
-        ours = (
-            each for each in named if any((each / name).exists() for name in FILES) or not any(each.iterdir())
-        )
+        ours = (each for each in named if any((each / name).exists() for name in FILES) or not any(each.iterdir()))
         return sorted(ours, key=lambda each: int(each.name))
 
     def newest(self, *, move_damaged: bool) -> tuple[Path, Checkpoint] | None:
@@ -41,9 +39,7 @@ class Shelf:
                 continue
             for each, why in damaged.items():
                 moved = f" It was moved to {self._move_aside(each).name}." if move_damaged else ""
-                notices.warning(
-                    f"The checkpoint {each} is damaged: {why}.{moved} Using {folder.name} instead."
-                )
+                notices.warning(f"The checkpoint {each} is damaged: {why}.{moved} Using {folder.name} instead.")
             return folder, checkpoint
         if damaged:
             reasons = "; ".join(f"{folder.name}: {why}" for folder, why in damaged.items())

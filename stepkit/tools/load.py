@@ -58,29 +58,21 @@ def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Re
 
 def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
     if which not in ("last", "best"):
-        raise StepkitError(
-            f"which is {which!r}. Give 'last' or 'best', or the folder of one checkpoint as the run."
-        )
+        raise StepkitError(f"which is {which!r}. Give 'last' or 'best', or the folder of one checkpoint as the run.")
     where, checkpoint = find_checkpoint(path)
     if which == "last":
         return where, checkpoint
     if (iteration := checkpoint.progress["best_iteration"]) is None:
-        raise StepkitError(
-            f"{path} has no best checkpoint. Train with best set, as in min:val_loss, or load 'last'."
-        )
+        raise StepkitError(f"{path} has no best checkpoint. Train with best set, as in min:val_loss, or load 'last'.")
     best = Shelf(where.parent).folder_of(iteration)
     if not best.exists():
-        raise StepkitError(
-            f"The best checkpoint, {best}, is no longer there. Load 'last', or another by its folder."
-        )
+        raise StepkitError(f"The best checkpoint, {best}, is no longer there. Load 'last', or another by its folder.")
     return best, checkpoint if best == where else read_whole(best)
 
 
 def _recipe_of(run_dir: Path, facts: dict[str, Any], asked: str | Path) -> Recipe:
     if not facts.get("recipe") or not (run_dir / RECIPE_COPY).is_file():
-        raise StepkitError(
-            f"{asked} holds no recipe file, as when it was started from Python. Pass recipe= to load."
-        )
+        raise StepkitError(f"{asked} holds no recipe file, as when it was started from Python. Pass recipe= to load.")
     original = Path(facts["recipe"]["path"])
     # The original can find files beside it, but only the copy is sure to be the code that trained.
     if original.is_file() and source_digest(original) == facts["recipe"]["sha256"]:

@@ -1,0 +1,82 @@
+"""Costs that must not grow with the length of a run: a resume of `Arrays`, and an epoch's bookkeeping.
+
+Each round takes the short run and the long one in turn, from fresh copies of their folders.
+"""
+
+import itertools
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from verdicts import print_hardware, train_silently, verdict
+
+import stepkit
+
+ROUNDS = 11
+TIMED_EPOCHS = 50
+LIMIT = 1.15
+
+
+class Line(stepkit.TrainStep):
+    def __init__(self) -> None:
+        super().__init__()
+        self.w, self.optimizer = tf.Variable(0.0), keras.optimizers.SGD(0.1)
+
+    def train(self, batch: tf.Tensor) -> dict[str, Any]:
+        return stepkit.minimize(lambda x: {"loss": (self.w - x) ** 2}, batch, {"loss": (self.w, self.optimizer)})
+
+
+def numbers(count: int) -> stepkit.Arrays:
+    return stepkit.Arrays(np.linspace(0, 1, count, dtype=np.float32), 1)
+
+
+def seconds_to_resume(folder: Path, done: int) -> float:
+    """From the call until one more step is done and saved."""
+    recipe = stepkit.Recipe(Line, numbers(30_000))
+    began = time.perf_counter()
+    train_silently(recipe, steps=done + 1, run_dir=folder)
+    return time.perf_counter() - began
+
+
+def seconds_an_epoch(folder: Path, done: int, more: int = TIMED_EPOCHS) -> float:
+    """An epoch is one step, so nearly all of it is the hook, the records, the best value and the checkpoint."""
+    ends: list[float] = []
+    recipe = stepkit.Recipe(Line, numbers(1), hooks=[lambda *_: ends.append(time.perf_counter())])
+    train_silently(recipe, epochs=done + more, best="min:loss", run_dir=folder)
+    return statistics.median(end - last for last, end in itertools.pairwise(ends))
+
+
+def compare(what: str, measure: Callable[[Path, int], float], runs: dict[int, Path]) -> bool:
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as scratch:
+            rounds.append([measure(shutil.copytree(run, Path(scratch, run.name)), at) for at, run in runs.items()])
+    ratio = statistics.median(long / short for short, long in rounds)
+    short, long = runs
+    print(f"{what} {short:,}: {statistics.median(each[0] for each in rounds) * 1e3:.1f} ms")
+    return verdict(f"{what} {long:,}: {ratio:.2f} times that", f"under {LIMIT}", ratio < LIMIT)
+
+
+def main() -> bool:
+    print_hardware()
+    with tempfile.TemporaryDirectory() as scratch:
+        by_steps = {steps: Path(scratch, f"steps{steps}") for steps in (100, 100_000)}
+        by_epochs = {epochs: Path(scratch, f"epochs{epochs}") for epochs in (10, 2000)}
+        for steps, folder in by_steps.items():
+            seconds_to_resume(folder, steps - 1)
+        for epochs, folder in by_epochs.items():
+            seconds_an_epoch(folder, 0, epochs)
+        resumes_at_once = compare("resuming at step", seconds_to_resume, by_steps)
+        return compare("an epoch after epoch", seconds_an_epoch, by_epochs) and resumes_at_once
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

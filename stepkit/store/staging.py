@@ -1,0 +1,64 @@
+"""The one extra copy of the state, from which a checkpoint is written while training goes on."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import tensorflow as tf
+
+from stepkit.step.inventory import Inventory, Key, replica_parts
+
+_LARGE_BYTES = 2**18
+_ALIGNMENT = 64  # TensorFlow shares no memory that is aligned less.
+_COPIERS = 4
+
+
+class Staging:
+    """Large variables on the host are copied into buffers that every save reuses.
+
+    A plain read shares the variable's memory, and the next step would pay for a copy into newly mapped pages.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[object, np.ndarray] = {}
+
+    def prepare(self, variables: list[tf.Variable]) -> None:
+        for variable in filter(_is_large_on_host, variables):
+            self._buffer_for(variable).fill(0)  # Maps its pages.
+
+    def read(self, inventory: Inventory) -> dict[Key, list[tf.Tensor]]:
+        """The values as they are now, on the host. They hold until the next read."""
+        parts = {key: saved_parts(key, variable) for key, variable in inventory.variables.items()}
+        distinct = {id(part): part for each in parts.values() for part in each}
+        with ThreadPoolExecutor(_COPIERS) as pool, tf.device("CPU:0"):
+            large = {name: pool.submit(self._copy, part) for name, part in distinct.items() if _is_large_on_host(part)}
+            copies = {name: part.read_value() for name, part in distinct.items() if name not in large}
+        copies.update((name, copy.result()) for name, copy in large.items())
+        return {key: [copies[id(part)] for part in each] for key, each in parts.items()}
+
+    def _copy(self, variable: tf.Variable) -> tf.Tensor:
+        buffer = self._buffer_for(variable)
+        np.copyto(buffer, np.asarray(memoryview(variable.read_value())))
+        return tf.experimental.dlpack.from_dlpack(buffer.__dlpack__())
+
+    def _buffer_for(self, variable: tf.Variable) -> np.ndarray:
+        if variable.ref() not in self._buffers:
+            size = _bytes_of(variable)
+            padded = np.empty(size + _ALIGNMENT, np.uint8)
+            aligned = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
+            self._buffers[variable.ref()] = aligned.view(variable.dtype.as_numpy_dtype).reshape(variable.shape)
+        return self._buffers[variable.ref()]
+
+
+def saved_parts(key: Key, variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """Each replica's copy, unless they are bound to be equal."""
+    parts = replica_parts(variable)
+    return parts[:1] if variable.trainable or key.owner.kind == "optimizers" else parts
+
+
+def _is_large_on_host(variable: tf.Variable) -> bool:
+    is_plain = variable.dtype in (tf.float16, tf.float32, tf.float64) and variable.shape.is_fully_defined()
+    return is_plain and "CPU" in variable.device and _bytes_of(variable) >= _LARGE_BYTES
+
+
+def _bytes_of(variable: tf.Variable) -> int:
+    return variable.shape.num_elements() * variable.dtype.size

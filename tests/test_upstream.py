@@ -1,0 +1,98 @@
+"""Fails when TensorFlow or Keras changes a private name that stepkit relies on."""
+
+import random
+import re
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+from processes import ROOT
+from steps import mlp
+
+from stepkit import StepkitError
+from stepkit.step import upstream
+
+
+def test_no_other_module_imports_private_names():
+    private = re.compile(r"tensorflow\.python|keras\.src|tf\.__internal__")
+    assert [path.name for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text())] == [
+        "upstream.py"
+    ]
+
+
+def test_autograph_converts_even_where_it_is_off_and_passes_our_errors_through():
+    def sign(x):
+        return 1 if x > 0 else -1
+
+    def refuse(x):
+        raise StepkitError("As it was written.")
+
+    def traced(function):
+        return tf.function(tf.autograph.experimental.do_not_convert(lambda x: upstream.with_autograph(function)(x)))
+
+    assert traced(sign)(tf.constant(-2)) == -1
+    with pytest.raises(StepkitError, match=r"^As it was written\.$"):
+        traced(refuse)(tf.constant(0))
+
+
+def test_functions_and_the_runtime():
+    assert [upstream.is_xla_compiled(tf.function(abs, jit_compile=each)) for each in (True, None)] == [True, False]
+    assert upstream.runtime_has_started()
+
+
+def test_global_randomness_is_swapped():
+    def op_seeds(seed):
+        before = upstream.swap_global_randomness((seed, random.Random(seed), generator))
+        try:
+            keras.random.uniform([])
+            return tf.compat.v1.get_seed(None)
+        finally:
+            upstream.swap_global_randomness(before)
+
+    generator = keras.random.SeedGenerator(1)
+    assert op_seeds(5) == op_seeds(5) != op_seeds(6) and op_seeds(5)[0] == 5
+    assert generator.state.numpy().tolist() != [1, 0]
+
+
+def test_layers_and_their_variables():
+    norm = layers.BatchNormalization()
+    model = keras.Sequential([keras.Input([3]), keras.Sequential([norm])])
+    model.trainable = False
+    assert norm in upstream.sublayers(model) and upstream.own_variables(model) == []
+    assert [each.name for each in upstream.own_variables(norm)] == ["gamma", "beta", "moving_mean", "moving_variance"]
+    assert [each.name for each in upstream.thawable_variables(model)] == ["gamma", "beta"]
+    functional = keras.Model(model.inputs, model.outputs)
+    assert [upstream.is_layer_graph(each) for each in (model, functional, keras.Model())] == [True, True, False]
+    assert {"_layers", "_operations", "_functional"} <= upstream.bookkeeping_attributes() & {
+        *vars(model),
+        *vars(functional),
+    }
+
+
+def test_optimizers():
+    optimizer, (kernel, bias) = keras.optimizers.SGD(0.5, use_ema=True), mlp(1).weights
+    optimizer.apply([tf.ones_like(kernel)], [kernel])
+    assert upstream.knows_variable(optimizer, kernel) and not upstream.knows_variable(optimizer, bias)
+    assert upstream.learning_rate_source(optimizer).numpy() == 0.5
+    ((variable, average),) = upstream.moving_averages(optimizer)
+    assert variable is kernel and (average.numpy() == kernel.numpy()).all()
+
+
+def test_endless_datasets():
+    unknown = tf.data.Dataset.range(3).repeat().filter(lambda _: True)
+    finite = tf.data.Dataset.range(3).filter(lambda _: True)
+    assert upstream.dataset_is_endless(unknown.batch(2)) and upstream.dataset_is_endless(
+        tf.data.Dataset.zip(unknown, unknown)
+    )
+    for dataset in (finite, unknown.take(2), unknown.take_while(lambda x: x < 2), tf.data.Dataset.zip(unknown, finite)):
+        assert not upstream.dataset_is_endless(dataset)
+
+
+def test_added_losses_of_every_call_are_collected():
+    layer = layers.ActivityRegularization(l1=1.0)
+    with upstream.collecting_added_losses() as added:
+        layer(tf.ones([1, 1]))
+        layer(tf.ones([1, 3]))
+    layer(tf.ones([1, 5]))
+    assert [(owner, float(term)) for owner, term in added] == [(layer, 1), (layer, 3)]
