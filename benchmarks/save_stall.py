@@ -7,6 +7,7 @@ peak of a process that saves, less that of one that does not.
 """
 
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
@@ -32,7 +33,7 @@ class Heavy(stepkit.TrainStep):
     def __init__(self) -> None:
         super().__init__()
         size = MEGABYTES * 10**6 // 4 // VARIABLES
-        self.weights = [tf.Variable(tf.random.normal([size])) for _ in range(VARIABLES)]
+        self.weights = [tf.Variable(tf.ones([size])) for _ in range(VARIABLES)]
 
     def train(self, batch: tf.Tensor) -> None:
         change = tf.fill(self.weights[0].shape, batch[0])
@@ -75,6 +76,7 @@ def peak_mb(run_dir: Path | None) -> float:
 def main() -> bool:
     print_hardware()
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)  # So that the children's peaks count only live memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             saving, not_saving = pool.map(peak_mb, [Path(scratch, "run"), None])
         held, lost, plain = timed_rounds(Path(scratch))

@@ -1,6 +1,7 @@
 """Options, hooks, loggers, and how a run ends."""
 
 import dataclasses
+import json
 import os
 import random
 import signal
@@ -332,3 +333,19 @@ def test_wrong_use_gets_the_cause_and_the_fix(make, message):
 def test_a_strategy_from_python(make):
     run = fit(Line, stepkit.Arrays(floats(1, 2, 6), 3), devices=make(), run_dir="run")
     assert run.step.w.numpy() == -3 and "CPU:1" in run.step.w.device
+
+
+def test_the_precision_policy_is_left_as_it_was_found():
+    def make():
+        keras.config.set_dtype_policy("mixed_bfloat16")
+        return Line()
+
+    fit(make, DATA)
+    assert keras.config.dtype_policy().name == "float32"
+
+
+def test_a_cluster_is_refused_rather_than_trained_apart(monkeypatch):
+    cluster = {"cluster": {"worker": ["localhost:1", "localhost:2"]}, "task": {"type": "worker", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
+    with pytest.raises(StepkitError, match="one machine"):
+        fit(Line, DATA)

@@ -298,3 +298,23 @@ def test_a_later_format_is_refused(file):
         with pytest.raises(StepkitError, match=r"format 2.*Upgrade stepkit"):
             fit(Line, DATA, epochs=2, **attempt)
     assert checkpoints("run") == [3]
+
+
+def test_a_start_with_nothing_to_train_leaves_the_run_as_it_was():
+    fit(Line, DATA, epochs=2, max_time="0.001s", run_dir="run")
+    before = facts("run")
+    fit(Line, DATA, epochs=0, plan="eager", run_dir="run")
+    assert facts("run") == before and before["status"] == "paused"
+
+
+def test_each_checkpoint_loads_with_the_config_that_it_had():
+    def make(config):
+        step = Line()
+        step.config = config
+        return step
+
+    recipe = stepkit.Recipe(make, DATA, Config())
+    for epochs in (1, 2):
+        fit(make, DATA, config=Config(widths=(epochs, 9)), epochs=epochs, allow_changes=True, run_dir="run")
+    shutil.copytree("run/checkpoints/000000003", "alone")
+    assert [stepkit.load(each, recipe=recipe).config.widths for each in ("alone", "run")] == [(1, 9), (2, 9)]

@@ -3,22 +3,22 @@
 import time
 
 from stepkit.base.epoch import Values
-from stepkit.driver.interrupts import Interrupts
+from stepkit.driver.job import Job
 from stepkit.driver.timing import Pace
 from stepkit.plans.plan import Plan
-from stepkit.report.display import Activity, PlainDisplay
+from stepkit.report.display import Activity
 from stepkit.step.averaging import averaged_weights
 
 _GRACE_SECONDS = 0.5  # An evaluation that ends this soon is not given up for a signal.
 
 
 class Evaluation:
-    def __init__(self, plan: Plan, steps: int | None, display: PlainDisplay, interrupts: Interrupts) -> None:
+    def __init__(self, job: Job, plan: Plan) -> None:
         self._plan = plan
         self._pace = Pace(plan)
-        self._steps = steps
-        self._display = display
-        self._interrupts = interrupts
+        self._steps = job.options.eval_steps
+        self._display = job.reporter.display
+        self._interrupts = job.interrupts
 
     def run(self) -> Values | None:
         """The values as `val_<name>`, or None if a signal cut it short."""

@@ -19,6 +19,11 @@ class Progress:
     best_iteration: int | None = None
     restored_by: str | None = None  # The last command that restored selectively.
     configured_rates: dict[str, float] = field(default_factory=dict)  # As the step's constructor set them.
+    # What the step was built from, since a run may continue with changes.
+    seed: int = 0
+    config: Any = None
+    recipe_sha256: str | None = None
+    # The state of the plans.
     position: Position = field(default_factory=Position)
     sums: list[Any] = field(default_factory=list)
     specs: dict[str, list[Any]] = field(default_factory=dict)
@@ -29,7 +34,7 @@ class Progress:
         return options.steps is not None and self.iteration >= options.steps and not self.epoch_is_trained
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {**vars(self), "position": dataclasses.asdict(self.position)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Progress":

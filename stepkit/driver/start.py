@@ -41,6 +41,8 @@ def start(job: Job) -> Start:
     progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
     if storage and saved:
         review_changes(recorded, facts, storage.path, allowed=options.allow_changes)
+    progress.seed, progress.config = options.seed, facts["config"]
+    progress.recipe_sha256 = facts["recipe"] and facts["recipe"]["sha256"]
 
     data, eval_data = _open_data(job, progress)
     if not progress.iteration:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepkit.base.errors import Diverged, RunFailed, StepkitError
 from stepkit.base.options import Options
+from stepkit.driver.run import Status
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.files import replace_file, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder
@@ -42,6 +43,12 @@ class Storage:
         self.has_begun = True
         if code:
             self._keep_recipe(code)
+
+    def end(self, status: Status) -> None:
+        self.saver.wait()
+        # A run that was killed just after its last save has yet to be marked.
+        if self.has_begun or self.folder.facts["status"] == "running":
+            self.folder.note(status=status)
 
     def _keep_recipe(self, code: bytes) -> None:
         copy = self.path / RECIPE_COPY

@@ -15,6 +15,7 @@ from stepkit.driver.run import Run, Status
 from stepkit.driver.start import start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
+from stepkit.step.devices import keeping_the_precision_policy
 from stepkit.store.history import read_history, write_history
 
 
@@ -32,6 +33,7 @@ def train_with(recipe: Recipe, options: Options, source: Path | None) -> Run:
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
     with (
         interrupts.listening(),
+        keeping_the_precision_policy(),
         open_storage(options) as storage,
         reporting(recipe.loggers, debugging=options.plan == "eager") as reporter,
     ):
@@ -48,12 +50,11 @@ def _run(job: Job) -> Run:
     job.interrupts.has_work_to_save = True
     request = (job.interrupts.signalled or loop.run()) if has_work else None
     if not has_work and job.options.init_from is not None and not loop.progress.iteration:
-        loop.save()  # So that the run holds what it was started from.
+        loop.keeper.save()  # So that the run holds what it was started from.
     status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
     status = request.status if request else status
     if job.storage is not None:
-        job.storage.saver.wait()
-        job.storage.folder.note(status=status)
+        job.storage.end(status)
     loop.narrator.ending(request, trained=has_work)
     return Run(loop.trainee.record.step, job.run_dir, status, loop.history)
 
@@ -62,7 +63,9 @@ def _open_loop(job: Job) -> Loop:
     started = start(job)
     progress, history = started.progress, []
     if job.storage is not None:
-        job.storage.begin(started.facts, job.source)
+        # A start with nothing to train only looks at the run, so its conditions are not those of the run.
+        if not (progress.iteration and progress.is_over(job.options)):
+            job.storage.begin(started.facts, job.source)
         history = read_history(job.storage.path, progress.epochs)
         write_history(job.storage.path, history)
         job.storage.saver.prepare(started.trainee.inventory)

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -21,6 +23,7 @@ def start(devices: Any, threads: int | None, usual_threads: int | None = None) -
     """The strategy for `devices`. `threads` is a demand; `usual_threads` yields if TensorFlow has started."""
     if keras.backend.backend() != "tensorflow":
         raise StepkitError(f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
+    _require_one_machine(devices)
     with quiet_start():
         gpus = tf.config.get_visible_devices("GPU")
     if not upstream.runtime_has_started():
@@ -32,6 +35,16 @@ def start(devices: Any, threads: int | None, usual_threads: int | None = None) -
     if isinstance(devices, tf.distribute.Strategy):
         return devices
     return _strategy_on(_device_names(str(devices).lower().replace(" ", ""), len(gpus)), has_gpu=bool(gpus))
+
+
+@contextmanager
+def keeping_the_precision_policy() -> Iterator[None]:
+    """A recipe may set Keras's global policy, which must not outlast it."""
+    policy = keras.config.dtype_policy()
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
 
 
 def thread_count() -> int:
@@ -48,6 +61,14 @@ def describe(strategy: tf.distribute.Strategy) -> str:
     if specs[0].device_type == "CPU":
         return "cpu" if len(specs) == 1 else f"cpu:{len(specs)}"
     return f"{specs[0].device_type.lower()}:{','.join(str(spec.device_index) for spec in specs)}"
+
+
+def _require_one_machine(devices: Any) -> None:
+    """Each worker would train by itself, and all would write to one folder."""
+    cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec().as_dict()
+    is_multi_worker = isinstance(devices, tf.distribute.MultiWorkerMirroredStrategy)
+    if is_multi_worker or sum(map(len, cluster.values())) > 1:
+        raise StepkitError("stepkit trains on one machine. Unset TF_CONFIG, and choose this machine's devices.")
 
 
 def _configure(gpus: list[Any], threads: int | None) -> None:

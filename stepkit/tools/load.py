@@ -16,6 +16,7 @@ from stepkit.driver.progress import Progress
 from stepkit.driver.restoring import build_and_restore
 from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
+from stepkit.step.devices import keeping_the_precision_policy
 from stepkit.step.inventory import Inventory
 from stepkit.step.randomness import OwnRandomness
 from stepkit.step.record import record_of
@@ -35,14 +36,10 @@ def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Re
     that was started from Python. It builds in the current scope, and leaves the global seeds alone.
     """
     where, checkpoint = _choose(Path(run).expanduser(), which)
-    run_dir = where.resolve().parents[1]
-    facts = read_facts(run_dir) if is_run(run_dir) else {}
-    seed = facts.get("options", {}).get("seed", 0)
-    with OwnRandomness(seed, "load"):
-        recipe = recipe or _recipe_of(run_dir, facts, run)
-        recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, facts.get("config")))
-        progress = Progress.from_json(checkpoint.progress)
-        trainee = _trainee(recipe, progress, seed)
+    progress = Progress.from_json(checkpoint.progress)
+    with OwnRandomness(progress.seed, "load"), keeping_the_precision_policy():
+        recipe = recipe or _recipe_of(where.resolve().parents[1], progress.recipe_sha256, run)
+        trainee = _trainee(dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config)), progress)
         restore = Restore(
             checkpoint,
             trainee.inventory,
@@ -70,21 +67,22 @@ def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
     return best, checkpoint if best == where else read_whole(best)
 
 
-def _recipe_of(run_dir: Path, facts: dict[str, Any], asked: str | Path) -> Recipe:
-    if not facts.get("recipe") or not (run_dir / RECIPE_COPY).is_file():
+def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
+    """The code that wrote the checkpoint. The original comes first, since it can find the files beside it."""
+    recorded = read_facts(run_dir)["recipe"] if is_run(run_dir) else None
+    copy = run_dir / RECIPE_COPY
+    if recorded is None or not copy.is_file():
         raise StepkitError(f"{asked} holds no recipe file, as when it was started from Python. Pass recipe= to load.")
-    original = Path(facts["recipe"]["path"])
-    # The original can find files beside it, but only the copy is sure to be the code that trained.
-    if original.is_file() and source_digest(original) == facts["recipe"]["sha256"]:
-        return import_recipe(original)
-    return import_recipe(run_dir / RECIPE_COPY, siblings=original.parent)
+    original = Path(recorded["path"])
+    versions = (each for each in (original, copy, *run_dir.glob(f"{copy.stem}.old*.py")) if each.is_file())
+    return import_recipe(next((each for each in versions if source_digest(each) == digest), copy), original.parent)
 
 
-def _trainee(recipe: Recipe, progress: Progress, seed: int) -> Trainee:
+def _trainee(recipe: Recipe, progress: Progress) -> Trainee:
     with providing(Provisions(progress.total_steps)):
         record = record_of(make_part(recipe, "step"))
-    setup = Setup(Inventory(record), tf.distribute.get_strategy(), seed, syncs_batch_norm=False)
-    no_data = Stream([], seed, for_training=False)  # Never opened: the plans trace from the saved specs.
+    setup = Setup(Inventory(record), tf.distribute.get_strategy(), progress.seed, syncs_batch_norm=False)
+    no_data = Stream([], progress.seed, for_training=False)  # Never opened: the plans trace from the saved specs.
     evaluates = record.evaluate is not None and "evaluate" in progress.specs
     trainee = Trainee(setup, "graph", no_data, no_data if evaluates else None)
     for plan in trainee.plans:

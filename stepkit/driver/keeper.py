@@ -1,0 +1,66 @@
+"""Saves a run, and never one whose weights are not finite."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stepkit.base.errors import Diverged, RunFailed
+from stepkit.base.spans import parse_interval
+from stepkit.driver.job import Job
+from stepkit.driver.progress import Progress
+from stepkit.driver.timing import Cadence
+from stepkit.driver.trainee import Trainee
+
+
+class Keeper:
+    def __init__(self, job: Job, trainee: Trainee, progress: Progress) -> None:
+        self.cadence = Cadence(parse_interval("save_every", job.options.save_every))
+        self._saver = None if job.storage is None else job.storage.saver
+        self._trainee = trainee
+        self._progress = progress
+        self._saved_at = progress.iteration
+
+    def watch(self) -> None:
+        """Raises what has gone wrong meanwhile. It is cheap while nothing has."""
+        if not all(map(math.isfinite, self._trainee.training.task.sums.read().values())):
+            self.require_finite()
+        if self._saver is not None:
+            self._saver.raise_failure()
+
+    def require_finite(self) -> None:
+        if (weight := self._trainee.health.first_bad()) is None:
+            return
+        values = self._trainee.training.task.read().items()
+        logged = next((f", and '{name}' is {value}" for name, value in values if not math.isfinite(value)), "")
+        kept = " The checkpoints from before that are kept." if self._saved_at else ""
+        raise Diverged(
+            f"Training diverged by step {self._progress.iteration:,}: {weight} is not finite{logged}.{kept} "
+            "Lower the learning rate, clip the gradients, or look for NaN in the data."
+        )
+
+    def save_new_steps(self) -> None:
+        if self._saver is not None and self._progress.iteration != self._saved_at:
+            self.require_finite()
+            self.save()
+
+    @contextmanager
+    def saving_after(self) -> Iterator[None]:
+        """The records come first, so that no saved step lacks them. A fault in a logger costs no training."""
+        try:
+            yield
+        except RunFailed:
+            raise
+        except Exception:
+            self.save()
+            raise
+        self.save()
+
+    def save(self) -> None:
+        """For weights that are known to be finite."""
+        if self._saver is None:
+            return
+        progress = self._progress
+        self._trainee.note_in(progress)
+        self._saver.save(self._trainee.inventory, progress.as_json(), progress.iteration, progress.best_iteration)
+        self._saved_at = progress.iteration
+        self.cadence.restart()

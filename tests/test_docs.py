@@ -1,0 +1,51 @@
+"""The code in the docs runs, and their links and names are true."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+from processes import ROOT, Command
+from steps import Line, fit, floats, stored_history
+
+import stepkit
+from stepkit.driver.progress import Progress
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example_in(page):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return code
+
+
+def test_the_recipe_in_the_readme_learns():
+    Path("classifier.py").write_text(example_in("README.md"))
+    command = re.search(r"`stepkit (train classifier\.py .*?)`", (ROOT / "README.md").read_text())[1]
+    Command(*command.split()).ends_with(0)
+    assert stored_history("runs/classifier")[-1]["val_accuracy"] > 0.7
+
+
+def test_the_plain_object_learns():
+    Path("plain.py").write_text(example_in("docs/steps.md"))
+    Command("train", "plain.py", "--epochs", 10, "--devices", "cpu:2").ends_with(0)
+    assert stored_history("runs/plain")[-1]["loss"] < 0.01
+
+
+def test_the_hook_halves_the_rate():
+    names = {}
+    exec(example_in("docs/running.md"), names)
+    worsening = type("Worsening", (Line,), {"evaluate": lambda self, x: {"loss": -self.w}})
+    run = fit(worsening, [floats(1)], eval_data=[floats(1)], hooks=[names["halve_on_plateau"]], epochs=3)
+    assert [row["optimizer_lr"] for row in run.history] == [1, 1, 0.5]
+
+
+@pytest.mark.parametrize(("page", "fields_of"), [("running.md", stepkit.Options), ("format.md", Progress)])
+def test_every_field_is_documented(page, fields_of):
+    text = (ROOT / "docs" / page).read_text()
+    assert [field.name for field in dataclasses.fields(fields_of) if f"`{field.name}`" not in text] == []
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
