@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
@@ -12,6 +13,10 @@ tf.config.set_logical_device_configuration(
 )
 tf.config.threading.set_intra_op_parallelism_threads(1)
 tf.constant(0)
+
+# Tracing makes so many objects that the collector, at its usual pace, takes a large part of the suite's time.
+gc.freeze()
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=["cpu", "cpu:2"])

@@ -111,9 +111,9 @@ class TinyGAN(stepkit.TrainStep):
     def __init__(self):
         super().__init__()
         self.generator = keras.Sequential(
-            [keras.Input([2]), layers.Dense(4), layers.BatchNormalization(), layers.Dense(3)]
+            [keras.Input([2]), layers.Dense(3, use_bias=False), layers.BatchNormalization(scale=False)]
         )
-        self.discriminator = keras.Sequential([keras.Input([3]), layers.Dropout(0.2), layers.Dense(1)])
+        self.discriminator = keras.Sequential([keras.Input([3]), layers.Dropout(0.2), layers.Dense(1, use_bias=False)])
         self.temperature = tf.Variable(1.0)
         self.g_optimizer = keras.optimizers.Adam(0.01, use_ema=True)
         self.d_optimizer = keras.optimizers.SGD(0.1, momentum=0.5)

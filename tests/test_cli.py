@@ -170,3 +170,50 @@ def test_a_run_outlives_the_reader_of_its_output():
     Path("line.py").write_text(LINE)
     done = run("bash", "-c", 'set -o pipefail; "$@" | true', "bash", *STEPKIT, "train", "line.py")
     assert done.stderr == "" and facts("runs/line")["status"] == "finished"
+
+
+CONFIGURED = """
+from __future__ import annotations
+from dataclasses import dataclass, field
+import stepkit
+
+@dataclass
+class Schedule:
+    size: int = 1
+    rate: float = field(init=False)
+
+    def __post_init__(self):
+        self.rate = self.size / 4
+
+@dataclass
+class Config:
+    schedule: Schedule = field(default_factory=Schedule)
+
+class Idle(stepkit.TrainStep):
+    def train(self, x):
+        pass
+
+recipe = stepkit.Recipe(lambda _: Idle(), [1.0], Config())
+"""
+
+
+def test_nested_and_derived_fields_follow_the_flags():
+    Path("nested.py").write_text(CONFIGURED)
+    Command("train", "nested.py", "--schedule.size", 2).ends_with(0)
+    assert facts("runs/nested")["config"] == {"schedule": {"size": 2, "rate": 0.5}}
+    Path("nested.py").write_text(CONFIGURED.replace("size: int", "size: Absent"))
+    assert "'Absent' is not defined. Import that" in Command("train", "nested.py").ends_with(2)
+
+
+def test_state_is_found_in_a_package_that_is_named_like_a_standard_one():
+    Path("wave.py").write_text("class Holder:\n    pass\n")
+    held = """
+    def __init__(self):
+        super().__init__()
+        self.holder = __import__("wave").Holder()
+        self.holder.kept = tf.Variable(1.0)
+
+    def train("""
+    Path("line.py").write_text(LINE.replace("\n    def train(", held))
+    Command("train", "line.py").ends_with(0)
+    assert '"path": "kept"' in Path("runs/line/checkpoints/000000002/manifest.json").read_text()

@@ -251,11 +251,11 @@ def test_endless_data_needs_a_limit(source):
     with pytest.raises(StepkitError, match=r"endless.*eval_steps"):
         fit(Evaluating, [floats(1)], eval_data=ENDLESS[source])
     assert fit(Recorder, ENDLESS[source], steps=3).step.seen == [0, 1, 2]
-    fit(Evaluating, ENDLESS[source], steps_per_epoch=2, run_dir="run")
-    run = fit(
-        Evaluating, ENDLESS[source], eval_data=ENDLESS[source], steps_per_epoch=2, epochs=2, eval_steps=3, run_dir="run"
-    )
-    assert (run.step.seen, run.history[1]["val_x"]) == ([0, 1, 2, 3], 1)
+    options = {"eval_data": ENDLESS[source], "steps_per_epoch": 2, "eval_steps": 3}
+    fit(Evaluating, ENDLESS[source], run_dir="run", **options)
+    resumed, unbroken = (fit(Evaluating, ENDLESS[source], epochs=2, run_dir=each, **options) for each in ("run", None))
+    assert (resumed.step.seen, resumed.history[0]["val_x"]) == ([0, 1, 2, 3], 1)
+    assert resumed.history == unbroken.history
 
 
 def test_an_endless_dataset_that_is_cut_has_an_end():

@@ -349,3 +349,23 @@ def test_a_cluster_is_refused_rather_than_trained_apart(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
     with pytest.raises(StepkitError, match="one machine"):
         fit(Line, DATA)
+
+
+def test_a_slip_in_the_flags_of_a_resume_deletes_no_checkpoint():
+    fit(Line, DATA, epochs=7, best="max:loss", keep=6, run_dir="run")
+    with pytest.raises(StepkitError, match="Did you mean 'loss'"):
+        fit(Line, DATA, epochs=8, best="max:los", run_dir="run")
+    assert checkpoints("run") == [3, 9, 12, 15, 18, 21, 24]
+    fit(Line, DATA, epochs=9, keep=1, run_dir="run")
+    assert checkpoints("run") == [3, 27]
+
+
+def test_an_update_under_a_tensor_branch_gets_the_fix_on_several_devices():
+    class Branching(Line):
+        def train(self, x):
+            if self.iteration < 2:
+                stepkit.minimize(self.forward, x, {"loss": (self.w, self.optimizer)})
+
+    assert fit(Branching, DATA).step.w.numpy() == -2
+    with pytest.raises(StepkitError, match=r"self\.every\(k\)"):
+        fit(Branching, DATA, devices="cpu:2")

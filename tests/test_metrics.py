@@ -126,3 +126,26 @@ def test_nan_and_infinity_are_null_in_json_and_do_not_end_the_run():
 def test_what_cannot_be_logged_is_refused(logs, message):
     with pytest.raises(StepkitError, match=message):
         fit(returning(logs), UNEVEN)
+
+
+def test_a_metric_of_ones_own_may_branch_on_a_tensor():
+    class Large(keras.metrics.Sum):
+        def update_state(self, x):
+            if tf.reduce_max(x) > 5:
+                self.total.assign_add(1)
+
+    class Counting(stepkit.TrainStep):
+        def __init__(self):
+            super().__init__()
+            self.large = Large()
+
+        def train(self, x):
+            self.large.update_state(x)
+
+    assert fit(Counting, UNEVEN).history[0]["large"] == 1
+
+
+def test_a_value_that_is_named_val_already_never_hides_another():
+    step = type("Evaluating", (Line,), {"evaluate": lambda self, x: {"a": 1, "val_a": 2, "val_b": 3}})
+    row = fit(step, UNEVEN, eval_data=UNEVEN).history[0]
+    assert (row["val_a"], row["val_val_a"], row["val_b"]) == (1, 2, 3)

@@ -286,3 +286,27 @@ def test_wrong_updates_are_refused_with_the_fix():
     attempt({"loss": ([], optimizer)}, "lists nothing")
     optimizer.build(mlp(1).trainable_variables)
     attempt({"loss": (model, optimizer)}, "was built without")
+
+
+def test_keras_layers_inside_a_module_are_trained(capsys):
+    def make():
+        module = tf.Module()
+        module.inner = tf.Module()
+        module.inner.layers, module.bias = [Scale(1.0, keras.regularizers.L2(0.5))], tf.Variable(0.0)
+        return module
+
+    module = trained(make, lambda m, x: m.inner.layers[0](x) + m.bias, floats(1, 3))
+    assert (module.inner.layers[0].w.numpy(), module.bias.numpy()) == (1 - 2 - 1, -1)
+    assert "2 parameters" in capsys.readouterr().out
+
+
+def test_a_bare_variable_on_a_model_is_named_until_it_is_listed(capsys):
+    def make():
+        model = Scale()
+        model.bias = tf.Variable(0.0)
+        return model
+
+    assert trained(make, lambda m, x: m(x) + m.bias, floats(1)).bias.numpy() == 0
+    assert ".bias is a tf.Variable" in capsys.readouterr().err
+    assert trained(make, lambda m, x: m(x) + m.bias, floats(1), lambda m: [m, m.bias]).bias.numpy() == -1
+    assert "is a tf.Variable" not in capsys.readouterr().err

@@ -299,3 +299,51 @@ def test_load_says_what_it_lacks():
         stepkit.load("a", "best")
     with pytest.raises(StepkitError, match="'last' or 'best'"):
         stepkit.load("a", "first")
+
+
+def test_slots_are_not_given_to_another_rule_or_to_other_variables():
+    class Twins(Pair):
+        order = 1
+
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = mlp(3), mlp(3)
+
+        def train(self, x):
+            what = [self.encoder, self.head][:: self.order]
+            return stepkit.minimize(self.forward, x, {"loss": (what, self.e_optimizer)})
+
+    fit(Twins, DATA, run_dir="a")
+    with pytest.raises(StepkitError, match="'e_optimizer' is given its variables in another order"):
+        fit(type("Swapped", (Twins,), {"order": -1}), DATA, epochs=2, run_dir="a")
+    fit(Biased, DATA, run_dir="b")
+    with pytest.raises(StepkitError, match=r"'e_optimizer' is RMSprop, but .* is SGD"):
+        fit(changed(e_optimizer=keras.optimizers.RMSprop), DATA, epochs=2, run_dir="b")
+
+
+def test_a_vocabulary_comes_from_a_keras_file_or_is_refused_by_name():
+    def make(*vocabulary):
+        lookup = layers.IntegerLookup(vocabulary=vocabulary)
+        return keras.Sequential([keras.Input([], dtype="int64"), lookup, layers.Embedding(4, 1)])
+
+    class Embedding(Renamed):
+        def __init__(self):
+            super().__init__()
+            self.backbone = make(3, 2, 1)
+
+    saved, ids = make(1, 2, 3), np.array([1, 2, 3])
+    for name in ("model.keras", "model.weights.h5"):
+        save(saved, name)
+    np.testing.assert_array_equal(fit(Embedding, [ids], init_from="model.keras").step.backbone(ids), saved(ids))
+    with pytest.raises(StepkitError, match="backbone/integerlookup/table is a vocabulary"):
+        fit(Embedding, [ids], init_from="model.weights.h5")
+
+
+def test_a_step_that_cannot_be_traced_is_loaded_eagerly():
+    class Peeking(Biased):
+        def train(self, batch):
+            return super().train(batch["x"].numpy() + batch["ragged"].to_tensor().numpy().sum())
+
+    data = [{"x": points(), "ragged": tf.ragged.constant([[0.5], []])}]
+    run = fit(Peeking, data, plan="eager", run_dir="a")
+    assert_same_state(stepkit.load("a", recipe=stepkit.Recipe(Peeking, [])), run.step)

@@ -134,16 +134,17 @@ def test_start_epoch_runs_once_for_each_epoch_that_a_start_trains():
     assert started == [1, 2, 3, 3]
 
 
+class Stateful(stepkit.TrainStep):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.count = layers.SimpleRNN(2, stateful=True), keras.metrics.Sum(dtype="int32")
+
+    def train(self, x):
+        self.count.update_state(tf.cast(x > 0, tf.int32))
+        return {"out": self.rnn(x)}
+
+
 def test_state_that_differs_between_replicas():
-    class Stateful(stepkit.TrainStep):
-        def __init__(self):
-            super().__init__()
-            self.rnn, self.count = layers.SimpleRNN(2, stateful=True), keras.metrics.Sum(dtype="int32")
-
-        def train(self, x):
-            self.count.update_state(tf.cast(x > 0, tf.int32))
-            return {"out": self.rnn(x)}
-
     recipe = stepkit.Recipe(Stateful, list(points(12).reshape(3, 4, 3, 1)))
     assert_resumes_exactly(recipe, [2], epochs=2, devices="cpu:2")
 
@@ -318,3 +319,92 @@ def test_each_checkpoint_loads_with_the_config_that_it_had():
         fit(make, DATA, config=Config(widths=(epochs, 9)), epochs=epochs, allow_changes=True, run_dir="run")
     shutil.copytree("run/checkpoints/000000003", "alone")
     assert [stepkit.load(each, recipe=recipe).config.widths for each in ("alone", "run")] == [(1, 9), (2, 9)]
+
+
+class Replacing(Pair):
+    """From the second epoch on it has another head and another optimizer, under the same names."""
+
+    is_replaced = False
+
+    def start_epoch(self, number):
+        if number >= 2 and not self.is_replaced:
+            self.head, self.h_optimizer = mlp(3, 1, inputs=2), keras.optimizers.RMSprop(0.01)
+            self.is_replaced = True
+
+
+@pytest.mark.parametrize(("stop", "devices"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), (4, "cpu:2")])
+def test_models_and_optimizers_that_start_epoch_replaces(stop, devices):
+    recipe = stepkit.Recipe(Replacing, Arrays(points(8), 4))
+    assert_resumes_exactly(recipe, [stop], epochs=3, devices=devices)
+    assert stepkit.load("run", recipe=recipe).h_optimizer.iterations.numpy() == 4
+
+
+def test_a_hook_that_replaces_an_optimizer_is_named(capsys):
+    fit(Line, DATA, hooks=[lambda step, _: setattr(step, "optimizer", keras.optimizers.SGD())], run_dir="run")
+    assert "A hook has replaced optimizer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("eval_data", [augmented, Jittered])
+@pytest.mark.parametrize("eval_steps", [None, 2])
+def test_evaluation_data_that_shuffles_by_itself(eval_data, eval_steps):
+    step = type("Evaluating", (Line,), {"evaluate": lambda self, x: {"x": x}})
+    assert_resumes_exactly(stepkit.Recipe(step, DATA, eval_data=eval_data), [3, 10], epochs=5, eval_steps=eval_steps)
+
+
+@pytest.mark.parametrize("faulty", ["hook", "evaluation"])
+def test_a_fault_at_the_end_of_an_epoch_costs_no_training(faulty):
+    def hook(step, epoch):
+        step.w.assign(100.0)
+        raise KeyError("typo")
+
+    def batches(seed):
+        yield DATA[0]
+        raise KeyError("typo")
+
+    step = type("Evaluating", (Line,), {"evaluate": Line.forward})
+    with pytest.raises(KeyError, match="typo"):
+        fit(step, DATA, hooks=[hook], eval_data=DATA if faulty == "hook" else EachPass(batches), run_dir="run")
+    assert (checkpoints("run"), stored_history("run")) == ([3], [])
+    assert_same_run(*(fit(step, DATA, eval_data=DATA, epochs=2, run_dir=each) for each in ("run", None)))
+
+
+def test_a_stateful_rnn_moves_between_numbers_of_devices():
+    recipe = stepkit.Recipe(Stateful, list(points(12).reshape(3, 4, 3, 1)))
+    for steps, devices in [(1, "cpu:2"), (2, "cpu"), (3, "cpu:2")]:
+        stepkit.train(recipe, steps=steps, devices=devices, run_dir="run")
+    states = [step.rnn.states[0].numpy() for step in (stepkit.load("run", recipe=recipe), stepkit.train(recipe).step)]
+    np.testing.assert_allclose(*states, atol=1e-6)
+
+
+class Settings:
+    def __init__(self, rate):
+        self.rates = [rate]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda rate: keras.optimizers.schedules.CosineDecay(rate, 9), keras.regularizers.L2, Settings]
+)
+def test_a_change_inside_an_object_of_the_config_is_seen(make):
+    for epochs in (1, 2):
+        fit(lambda _: Line(), DATA, config={"held": make(0.5)}, epochs=epochs, run_dir="run")
+    with pytest.raises(StepkitError, match=r"held\..* was 0.5 and is now 0.25"):
+        fit(lambda _: Line(), DATA, config={"held": make(0.25)}, epochs=3, run_dir="run")
+
+
+def test_a_table_that_training_changes_is_named(capsys):
+    class Remembering(Line):
+        def __init__(self):
+            super().__init__()
+            self.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+
+        def train(self, x):
+            self.table.insert(self.iteration, x[0])
+
+    fit(Remembering, DATA, run_dir="run")
+    assert "changes a tf.lookup table" in capsys.readouterr().err
+
+
+def test_a_cache_that_a_kill_left_locked_is_named():
+    Path("cache_0.lockfile").touch()
+    with pytest.raises(StepkitError, match=r"delete cache_0\.lockfile"):
+        fit(Line, tf.data.Dataset.from_tensors(DATA[0]).cache("cache"))

@@ -491,3 +491,16 @@ def test_the_same_seed_gives_the_same_run_and_another_does_not(devices):
     first, again, other = (stepkit.train(gan_recipe(), seed=seed, devices=devices) for seed in (3, 3, 4))
     assert_same_run(first, again)
     assert first.history != other.history
+
+
+def test_rng_can_be_drawn_from_in_init_and_start_epoch():
+    class Early(Line):
+        def __init__(self):
+            super().__init__()
+            self.drawn = [self.rng.normal([]).numpy() for _ in range(2)]
+
+        def start_epoch(self, number):
+            self.drawn.append(self.rng.normal([]).numpy())
+
+    one, two = (fit(Early, ONES, devices=devices).step.drawn for devices in ("cpu", "cpu:2"))
+    assert one == two and len(set(one)) == 3

@@ -74,6 +74,7 @@ def test_optimizers():
     optimizer, (kernel, bias) = keras.optimizers.SGD(0.5, use_ema=True), mlp(1).weights
     optimizer.apply([tf.ones_like(kernel)], [kernel])
     assert upstream.knows_variable(optimizer, kernel) and not upstream.knows_variable(optimizer, bias)
+    assert [each is kernel for each in upstream.trained_variables(optimizer)] == [True]
     assert upstream.learning_rate_source(optimizer).numpy() == 0.5
     ((variable, average),) = upstream.moving_averages(optimizer)
     assert variable is kernel and (average.numpy() == kernel.numpy()).all()

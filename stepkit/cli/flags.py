@@ -7,21 +7,37 @@ from typing import Annotated, Any
 import tyro
 
 from stepkit.base.errors import StepkitError, suggestion
-from stepkit.base.options import OPTION_NAMES, Options, override
+from stepkit.base.options import OPTION_NAMES, Options
 
 
 def parse_flags(
     arguments: Sequence[str], options: Options, config: Any, *, prog: str, description: str
-) -> tuple[Options, Any]:
-    """The options and the config, with what the flags say in place of their values."""
+) -> tuple[dict[str, Any], Any]:
+    """The options that the flags set, and the config with what they say in place of its values."""
     groups = {"config": config} if dataclasses.is_dataclass(config) else {}
     groups["options"] = options
     typed = {each.partition("=")[0][2:].replace("-", "_") for each in arguments if each.startswith("--")}
     _refuse_unknown(typed, [each.name for group in groups.values() for each in dataclasses.fields(group)], prog)
     flags = dataclasses.make_dataclass("Flags", [_unprefixed(name, group) for name, group in groups.items()])
-    parsed: Any = tyro.cli(flags, args=arguments, prog=prog, description=description)
+    try:
+        parsed: Any = tyro.cli(flags, args=arguments, prog=prog, description=description)
+    except NameError as error:
+        raise StepkitError(
+            f"The config's types make its flags, but {error}. Import that at the top of the recipe, "
+            "outside `if TYPE_CHECKING`."
+        ) from None
     changes = {name: getattr(parsed.options, name) for name in OPTION_NAMES if {name, f"no_{name}"} & typed}
-    return override(options, **changes), getattr(parsed, "config", config)
+    return changes, _derived_anew(getattr(parsed, "config", config))
+
+
+def _derived_anew(config: Any) -> Any:
+    """tyro copies the fields that `__post_init__` works out from the default config."""
+    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+        return config
+    fields = dataclasses.fields(config)
+    given = {each.name: _derived_anew(getattr(config, each.name)) for each in fields if each.init}
+    is_stale = len(given) < len(fields) or any(value is not getattr(config, name) for name, value in given.items())
+    return dataclasses.replace(config, **given) if is_stale else config
 
 
 def _unprefixed(name: str, group: Any) -> tuple[str, Any, Any]:

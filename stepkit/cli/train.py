@@ -36,10 +36,10 @@ def main(arguments: Sequence[str]) -> int:
 
     recipe = import_recipe(source)
     defaults = dataclasses.replace(recipe.options, run_dir=recipe.options.run_dir or Path("runs", source.stem))
-    options, config = parse_flags(
+    changes, config = parse_flags(
         arguments[1:], defaults, recipe.config, prog=f"stepkit train {arguments[0]}", description=_DESCRIPTION
     )
-    return _CODES[train_with(dataclasses.replace(recipe, config=config), options, source).status]
+    return _CODES[train_with(dataclasses.replace(recipe, config=config, options=defaults), changes, source).status]
 
 
 def _import_tensorflow() -> None:

@@ -67,6 +67,18 @@ def _describe(spec: Any) -> str:
     return str(tf.nest.map_structure(lambda leaf: leaf and f"{leaf.dtype.name}{leaf.shape}", spec)).replace("'", "")
 
 
+def blank_batch(spec: Any) -> Any:
+    """Zeros that fit a spec."""
+
+    def blank(leaf: Any) -> Any:
+        zeros = tf.zeros([2 if size is None else size for size in leaf.shape] if leaf.shape.rank else [], leaf.dtype)
+        if isinstance(leaf, tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=leaf.ragged_rank)
+        return tf.sparse.from_dense(zeros) if isinstance(leaf, tf.SparseTensorSpec) else zeros
+
+    return tf.nest.map_structure(lambda leaf: leaf and blank(leaf), spec)
+
+
 def encode_spec(spec: Any) -> Any:
     if spec is None:
         return None

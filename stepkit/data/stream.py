@@ -54,6 +54,17 @@ class Stream:
             self._pass.close()
         self._pass = None
 
+    def replay_evaluations(self, count: int, batches: int | None) -> Iterator[int]:
+        """A source that shuffles by itself must be read as often as the run has read it. Yields like `seek`."""
+        if self.passes_are_independent or not count:
+            return
+        first = self.position()
+        for done in range(count):
+            if done == 1 and self.position() == first:  # It starts alike each time.
+                return
+            yield from self._skip(batches or sys.maxsize)
+            self.rewind()
+
     def require_an_end(self, fix: str) -> None:
         if self.current.endless:
             raise StepkitError(f"{self._name} is endless. {fix}")

@@ -33,7 +33,10 @@ class Evaluation:
                 self._show()
             values = plan.task.read()
         plan.stream.rewind()
-        return {name if name.startswith("val_") else f"val_{name}": value for name, value in values.items()}
+        return {
+            name if name.startswith("val_") and name[4:] not in values else f"val_{name}": value
+            for name, value in values.items()
+        }
 
     def _show(self) -> None:
         if self._display.wants_activity():

@@ -10,6 +10,7 @@ from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.driver.timing import Cadence
 from stepkit.driver.trainee import Trainee
+from stepkit.step.inventory import snapshot
 
 
 class Keeper:
@@ -44,16 +45,18 @@ class Keeper:
             self.save()
 
     @contextmanager
-    def saving_after(self) -> Iterator[None]:
-        """The records come first, so that no saved step lacks them. A fault in a logger costs no training."""
+    def saving_on_a_fault(self, *, undo: bool = False) -> Iterator[None]:
+        """So that a fault in the user's code costs no training. With `undo`, what it assigned is not saved."""
+        put_back = snapshot(self._trainee.inventory) if undo and self._saver is not None else None
         try:
             yield
         except RunFailed:
             raise
         except Exception:
+            if put_back is not None:
+                put_back()
             self.save()
             raise
-        self.save()
 
     def save(self) -> None:
         """For weights that are known to be finite."""

@@ -1,6 +1,8 @@
 """The outer loop: train an epoch, evaluate, call the hooks, report, save."""
 
 from stepkit.base.epoch import Row, Values
+from stepkit.base.errors import listing
+from stepkit.base.notices import notices
 from stepkit.driver.best import Best
 from stepkit.driver.evaluation import Evaluation
 from stepkit.driver.hooks import call_hooks
@@ -51,29 +53,38 @@ class Loop:
         self._add_to_history(row)
         progress.epochs, progress.epoch_steps, progress.epoch_is_trained = row["epoch"], 0, False
         self.trainee.training.task.reset()
-        with self.keeper.saving_after():
+        with self.keeper.saving_on_a_fault():  # The records come first, so that no saved step lacks them.
             self.narrator.epoch(row, steps, self._stepper.pace.steps_per_second)
             self._write_samples()
+        self.keeper.save()
         if self._best is not None:
             self._best.require_seen(row)
 
     def _end_within_epoch(self) -> None:
-        with self.keeper.saving_after():
-            if (values := self._evaluated()) is not None:
-                self.narrator.part_of_epoch(values)
+        if (values := self._evaluated()) is not None:
+            self.narrator.part_of_epoch(values)
+        with self.keeper.saving_on_a_fault():
             self._write_samples()
+        self.keeper.save()
 
     def _evaluated(self) -> Values | None:
         """All the metrics of the epoch so far, or None if a signal cut the evaluation short."""
         self.keeper.require_finite()
         training = self.trainee.training.task.read()
-        validation = {} if self._evaluation is None else self._evaluation.run()
+        with self.keeper.saving_on_a_fault():
+            validation = {} if self._evaluation is None else self._evaluation.run()
         return None if validation is None else training | validation | self.trainee.learning_rates()
 
     def _call_hooks(self, row: Row) -> None:
         if hooks := self.job.recipe.hooks:
-            with self.trainee.open_to_change("hooks", row["epoch"]):
+            before = self.trainee.inventory.parts()
+            with self.keeper.saving_on_a_fault(undo=True), self.trainee.open_to_change("hooks", row["epoch"]):
                 stop = call_hooks(hooks, self.trainee.record.step, row, self.history, self.job.run_dir)
+            if self.job.run_dir is not None and (replaced := self.trainee.inventory.replaced_since(before)):
+                notices.warning(
+                    f"A hook has replaced {listing(owner.name for owner in replaced)}, which a resume cannot "
+                    "repeat. Assign variables in hooks, and replace models or optimizers in start_epoch."
+                )
             self.progress.stop_reason = None if stop is None else str(stop.reason)
             self.keeper.require_finite()
 
@@ -83,7 +94,8 @@ class Loop:
             append_history(self.job.run_dir, row)
         if self._best is not None:
             self._best.observe(row)
-            self.progress.best_iteration = self._best.iteration
+            # A mistyped metric has no best, and must not cost the run the one that it had.
+            self.progress.best_iteration = self._best.iteration or self.progress.best_iteration
             self.progress.stop_reason = self.progress.stop_reason or self._best.stop_reason()
 
     def _write_samples(self) -> None:

@@ -15,6 +15,7 @@ from stepkit.driver.trainee import Trainee
 from stepkit.report import text
 from stepkit.report.display import Activity
 from stepkit.report.reporter import Reporter
+from stepkit.step.updates import distinct, layers_in_module
 
 
 class Narrator:
@@ -111,8 +112,10 @@ class Narrator:
         model = self._trainee.record.members("models")[name]
         if not getattr(model, "built", True):
             return "not built yet"
-        weights = getattr(model, "weights", model.variables)
-        total, trainable = (sum(math.prod(v.shape) for v in each) for each in (weights, model.trainable_variables))
+        parts = [model, *layers_in_module(model)]
+        weights = distinct(each for part in parts for each in getattr(part, "weights", part.variables))
+        training = distinct(each for part in parts for each in part.trainable_variables)
+        total, trainable = (sum(math.prod(variable.shape) for variable in each) for each in (weights, training))
         return text.counted(total, "parameter") + (f", {trainable:,} trainable" if trainable != total else "")
 
     def _data(self) -> str:

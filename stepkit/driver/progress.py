@@ -23,7 +23,9 @@ class Progress:
     seed: int = 0
     config: Any = None
     recipe_sha256: str | None = None
+    rebuilt_in: list[int] = field(default_factory=list)
     # The state of the plans.
+    plan: str = "graph"
     position: Position = field(default_factory=Position)
     sums: list[Any] = field(default_factory=list)
     specs: dict[str, list[Any]] = field(default_factory=dict)

@@ -38,3 +38,13 @@ def replay(job: Job, stream: Stream, progress: Progress) -> None:
             "Unless the data has changed, its pipeline does not repeat: build it inside the recipe's data "
             "function, seed it (stepkit.EachPass gives a seed), and keep random ops out of parallel maps."
         )
+
+
+def replay_evaluations(job: Job, stream: Stream, progress: Progress) -> None:
+    display, done = job.reporter.display, 0
+    for skipped in stream.replay_evaluations(progress.epochs, job.options.eval_steps):
+        if job.interrupts.signalled:
+            return
+        done += skipped
+        if display.wants_activity():
+            display.activity(Activity("replaying evaluation data", done, None))

@@ -70,9 +70,13 @@ def build_and_restore(trainee: Trainee, restore: AnyRestore, epoch: int, *, epoc
     """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves it unchanged."""
     undo = snapshot(trainee.inventory)
     try:
+        for earlier in sorted(each for each in trainee.rebuilt_in if each < epoch):
+            trainee.start_epoch(earlier)
         if not epoch_has_begun:
             restore.apply()  # start_epoch may read variables, or assign them.
-        trainee.start_epoch(epoch)
+        replaced = trainee.start_epoch(epoch)
+        if isinstance(restore, Restore) and epoch > 1 and not epoch_has_begun:
+            restore.leave_fresh(replaced)  # They are newer than the checkpoint.
         _build_stage(trainee, restore)
         if not restore.is_complete():
             _build_the_rest(trainee, restore, epoch)

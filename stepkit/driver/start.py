@@ -12,7 +12,7 @@ from stepkit.data.stream import Stream
 from stepkit.driver.changes import facts_of, review_changes
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress, planned_steps
-from stepkit.driver.replay import replay
+from stepkit.driver.replay import replay, replay_evaluations
 from stepkit.driver.restoring import AnyRestore, build_and_restore, describe, restore_foreign, restore_own
 from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
@@ -41,7 +41,7 @@ def start(job: Job) -> Start:
     progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
     if storage and saved:
         review_changes(recorded, facts, storage.path, allowed=options.allow_changes)
-    progress.seed, progress.config = options.seed, facts["config"]
+    progress.seed, progress.config, progress.plan = options.seed, facts["config"], plan
     progress.recipe_sha256 = facts["recipe"] and facts["recipe"]["sha256"]
 
     data, eval_data = _open_data(job, progress)
@@ -76,6 +76,8 @@ def _open_data(job: Job, progress: Progress) -> tuple[Stream, Stream | None]:
         eval_data = Stream(_seeded_part(job, "eval_data"), options.seed, for_training=False)
         if options.eval_steps is None:
             eval_data.require_an_end("Set eval_steps to the number of batches to evaluate.")
+        if not progress.is_over(options):
+            replay_evaluations(job, eval_data, progress)
     return data, eval_data
 
 

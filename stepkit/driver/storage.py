@@ -21,6 +21,7 @@ class Storage:
         self.path = folder.path
         self.saver = Saver(folder, keep)
         self.has_begun = False
+        self._keep = keep
 
     def last_checkpoint(self) -> tuple[Path, Checkpoint] | None:
         if not self.folder.facts:
@@ -39,15 +40,15 @@ class Storage:
         code = source and source.read_bytes()  # It may lie in the folder that is about to be moved aside.
         self.folder.claim()
         recipe = facts["recipe"] or self.folder.facts.get("recipe")
-        self.folder.note(**{**facts, "recipe": recipe}, status="running")
+        self.folder.note(**{**facts, "recipe": recipe}, keep=self._keep, status="running")
         self.has_begun = True
         if code:
             self._keep_recipe(code)
 
-    def end(self, status: Status) -> None:
+    def end(self, status: Status, *, reached_its_total: bool) -> None:
+        """A run that died just after its last save is marked by the next start."""
         self.saver.wait()
-        # A run that was killed just after its last save has yet to be marked.
-        if self.has_begun or self.folder.facts["status"] == "running":
+        if self.has_begun or (reached_its_total and self.folder.facts["status"] in ("running", "failed")):
             self.folder.note(status=status)
 
     def _keep_recipe(self, code: bytes) -> None:
@@ -60,11 +61,13 @@ class Storage:
 
 
 @contextmanager
-def open_storage(options: Options) -> Iterator[Storage | None]:
+def open_storage(options: Options, *, keep_is_given: bool) -> Iterator[Storage | None]:
     if options.run_dir is None:
         yield None
         return
-    storage = Storage(RunFolder(options.run_dir, fresh=options.fresh), options.keep)
+    folder = RunFolder(options.run_dir, fresh=options.fresh)
+    # Leaving a flag out must not delete checkpoints.
+    storage = Storage(folder, options.keep if keep_is_given else max(options.keep, folder.facts.get("keep", 0)))
     try:
         yield storage
         storage.saver.close()

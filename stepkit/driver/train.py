@@ -5,9 +5,10 @@ from typing import Any
 
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.notices import notices
-from stepkit.base.options import Options, override
+from stepkit.base.options import override
 from stepkit.base.recipe import Recipe
 from stepkit.base.spans import parse_duration
+from stepkit.driver.advice import explaining_tensorflow
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
@@ -26,19 +27,21 @@ def train(recipe: Recipe, **options: Any) -> Run:
     """
     if not isinstance(recipe, Recipe):
         raise StepkitError(f"train was given {kind_of(recipe)}. Give it a stepkit.Recipe(step=..., data=...).")
-    return train_with(recipe, override(recipe.options, **options), source=None)
+    return train_with(recipe, options, source=None)
 
 
-def train_with(recipe: Recipe, options: Options, source: Path | None) -> Run:
+def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
+    options = override(recipe.options, **changes)
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
     with (
         interrupts.listening(),
         keeping_the_precision_policy(),
-        open_storage(options) as storage,
+        open_storage(options, keep_is_given="keep" in changes) as storage,
         reporting(recipe.loggers, debugging=options.plan == "eager") as reporter,
     ):
         try:
-            return _run(Job(recipe, options, source, storage, reporter, interrupts))
+            with explaining_tensorflow():
+                return _run(Job(recipe, options, source, storage, reporter, interrupts))
         except BaseException as error:
             reporter.failure(error)
             raise
@@ -54,7 +57,7 @@ def _run(job: Job) -> Run:
     status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
     status = request.status if request else status
     if job.storage is not None:
-        job.storage.end(status)
+        job.storage.end(status, reached_its_total=0 not in (job.options.epochs, job.options.steps))
     loop.narrator.ending(request, trained=has_work)
     return Run(loop.trainee.record.step, job.run_dir, status, loop.history)
 

@@ -19,6 +19,7 @@ from stepkit.plans.task import Setup, Task
 from stepkit.step import upstream
 from stepkit.step.averaging import averaged_weights
 from stepkit.step.health import Health
+from stepkit.step.inventory import Owner
 from stepkit.step.randomness import OwnRandomness, Seeder
 from stepkit.step.settings import Settings
 
@@ -31,7 +32,9 @@ class Trainee:
         self.record = record = setup.inventory.record
         self.health = Health(setup.inventory)
         self.health.admit_new()
+        self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self._seed = setup.seed
+        self._strategy = setup.strategy
         self._sample_seeder = Seeder(setup.inventory, setup.strategy, setup.seed, "samples")
         self.training = PLANS[plan](Task(setup, "train", record.train), data)
         self.evaluation = None
@@ -47,19 +50,28 @@ class Trainee:
     def note_in(self, progress: Progress) -> None:
         """The state of the plans, which is in no variable."""
         progress.position = self.training.stream.position()
+        progress.rebuilt_in = list(self.rebuilt_in)
         progress.sums = self.training.task.sums.saved()
         progress.specs = {plan.task.name: list(map(encode_spec, plan.specs.known)) for plan in self.plans}
 
     def resume_from(self, progress: Progress) -> None:
+        self.rebuilt_in = list(progress.rebuilt_in)
         self.training.done = progress.iteration
         self.training.task.sums.resume(progress.sums)
         for plan in self.plans:
             plan.specs.resume(progress.specs.get(plan.task.name, []), plan.stream.current.spec())
 
-    def start_epoch(self, number: int) -> None:
-        if self.record.start_epoch is not None:
-            with self.open_to_change("start_epoch", number):
-                self.record.start_epoch(number)
+    def start_epoch(self, number: int) -> set[Owner]:
+        """Gives what it replaced."""
+        if self.record.start_epoch is None:
+            return set()
+        before = self.inventory.parts()
+        with self.open_to_change("start_epoch", number), self._strategy.scope():
+            self.record.start_epoch(number)
+        replaced = self.inventory.replaced_since(before)
+        if (replaced or self.inventory.parts().keys() != before.keys()) and number not in self.rebuilt_in:
+            self.rebuilt_in.append(number)
+        return replaced
 
     def build(self, *, thoroughly: bool = False) -> None:
         for plan in self.plans:

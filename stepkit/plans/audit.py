@@ -24,6 +24,8 @@ def audit(task: Task, functions: list[Any]) -> None:
             f"{where} draws from raw tf.random ops ({listing(random_ops)}), whose state cannot be saved, so a "
             "resumed run will not be exact. Draw from self.rng, or from a tf.random.Generator kept on the step."
         )
+    if any(op.startswith(("LookupTableInsert", "LookupTableRemove")) for op in ops):
+        notices.warning(f"{where} changes a tf.lookup table, which no checkpoint holds. Keep that state in variables.")
     listed = [*task.setup.inventory.distinct_variables(), task.seeder.fallback_state]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
     if unsaved := {each.name for function in functions for each in function.variables if id(each) not in saved}:

@@ -29,9 +29,11 @@ def over_block(spec: Any, step_from: StepFrom) -> Callable[[Block, int, tf.Tenso
 
         return tf.while_loop(lambda index, _: index < steps, body, (0, totals), parallel_iterations=1)[1]
 
+    traced = loop.get_concrete_function()
+
     def run(block: Block, start: int, totals: tf.Tensor) -> tf.Tensor:
         stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)]
-        return loop(stacks, tf.constant(start, tf.int64), tf.constant(block.steps), totals)
+        return traced(stacks, tf.constant(start, tf.int64), tf.constant(block.steps), totals)
 
     return run
 

@@ -48,6 +48,14 @@ class Inventory:
         self._list_other_attributes()
         self._list_waiting()
 
+    def parts(self) -> dict[Key, Any]:
+        """Every layer and variable, to tell later which of them were replaced."""
+        return {**self.layers, **self.variables}
+
+    def replaced_since(self, before: dict[Key, Any]) -> set[Owner]:
+        now = self.parts()
+        return {key.owner for key, part in before.items() if now.get(key) is not part}
+
     def distinct_variables(self) -> list[tf.Variable]:
         return list({id(variable): variable for variable in self.variables.values()}.values())
 

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
+from stepkit.base.notices import notices
 from stepkit.step import upstream
 from stepkit.step.functions import inlined
 from stepkit.step.gradients import apply_gradients
 from stepkit.step.objective import Objective, warn_of_unclaimed
 from stepkit.step.replicas import row_count
 from stepkit.step.terms import is_bare_scalar, terms_of
-from stepkit.step.updates import distinct, parse_updates
+from stepkit.step.updates import Update, distinct, parse_updates
 
 Outputs = TypeVar("Outputs", bound=Mapping[str, Any])
 
@@ -41,10 +42,22 @@ def minimize(forward: Callable[[Any], Outputs], batch: Any, updates: Mapping[str
             objective.add_losses(losses, added, row_count(batch))
             objective.add_penalties(penalised)
     warn_of_unclaimed(added, objectives, tape)
+    _warn_of_overlooked(parsed)
     gradients = [objective.gradients(tape) for objective in objectives]
     for objective, its_gradients in zip(objectives, gradients, strict=True):
         apply_gradients(objective.optimizer, its_gradients, objective.variables)
     return outputs
+
+
+def _warn_of_overlooked(updates: list[Update]) -> None:
+    listed = {id(target) for update in updates for target in update.targets}
+    for update in updates:
+        for name, variable in update.overlooked_variables().items():
+            if id(variable) not in listed and variable.dtype.is_floating:
+                notices.warning(
+                    f"{name} is a tf.Variable, which Keras leaves out of a model's weights, so it is not trained. "
+                    "Make it with add_weight, or list it beside the model, or give it trainable=False."
+                )
 
 
 def _loss_terms(outputs: Any, name: str) -> list[Any]:

@@ -13,16 +13,16 @@ Tables = dict[Key, np.ndarray]
 _COPYING = (keras.layers.Normalization, keras.layers.StringLookup, keras.layers.IntegerLookup)
 
 
-def read_tables(inventory: Inventory) -> Tables:
+def read_tables(layers: dict[Key, keras.Layer]) -> Tables:
     """Vocabularies and bin boundaries, which `adapt` learns."""
-    found = ((_table_key(key), _read(layer)) for key, layer in inventory.layers.items())
+    found = ((_table_key(key), _read(layer)) for key, layer in layers.items())
     return {key: table for key, table in found if table is not None}
 
 
-def write_tables(inventory: Inventory, tables: Tables) -> bool:
+def write_tables(layers: dict[Key, keras.Layer], tables: Tables) -> bool:
     """Whether any table changed. A graph that was traced before then is stale."""
     changed = False
-    for key, layer in inventory.layers.items():
+    for key, layer in layers.items():
         table = tables.get(_table_key(key))
         if table is not None and not np.array_equal(table, _read(layer)):
             _write(key, layer, table)

@@ -19,12 +19,24 @@ def derive_seed(*parts: int | str, bits: int = 31) -> int:
     return int.from_bytes(digest) >> (64 - bits)
 
 
+class _Generator(tf.random.Generator):  # type: ignore[misc]
+    """Can also draw in the strategy's scope outside a replica, as `__init__` and `start_epoch` may."""
+
+    @tf.autograph.experimental.do_not_convert
+    def skip(self, delta: Any) -> Any:
+        if not tf.distribute.in_cross_replica_context():
+            return super().skip(delta)
+        arguments = {"alg": self.algorithm, "delta": tf.cast(delta, tf.uint64)}
+        first, *_ = (tf.raw_ops.RngReadAndSkip(resource=each.handle, **arguments) for each in replica_parts(self.state))
+        return first
+
+
 def make_rng(strategy: tf.distribute.Strategy, seed: int) -> tf.random.Generator:
     with strategy.scope():
         start = [0, 0, derive_seed(seed, "build", bits=63)]
         state = tf.Variable(start, dtype=tf.int64, trainable=False, name="rng")
     # Outside the scope it does not hash the replica into each draw: the Seeder puts it into the key.
-    return tf.random.Generator(state=state, alg="philox")
+    return _Generator(state=state, alg="philox")
 
 
 class Seeder:

@@ -83,6 +83,7 @@ class TrainStep:
         """One iteration on one replica's share of a batch. It may return a dict of values to log."""
         raise NotImplementedError
 
+    @tf.autograph.experimental.do_not_convert
     def every(self, k: int) -> bool:
         """Whether this is a k-th step, as a Python bool: `if self.every(5):` may hold an update."""
         if not is_count(k) or k >= 2**31:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.step import upstream
-from stepkit.step.walk import VARIABLE_TYPES
+from stepkit.step.walk import VARIABLE_TYPES, is_container, walk
 
 _EXAMPLE = '{"loss": (self.model, self.optimizer)}'
 
@@ -35,6 +35,15 @@ class Update:
             else:
                 found += getattr(target, "trainable_variables", [target])
         return distinct(found)
+
+    def overlooked_variables(self) -> dict[str, tf.Variable]:
+        """Keras does not count a bare `tf.Variable` among the weights of the layer that holds it."""
+        return {
+            f"{layer.name}.{name}": value
+            for layer in self.layers()
+            for name, value in vars(layer).items()
+            if isinstance(value, tf.Variable) and value.trainable and layer.trainable
+        }
 
     def layers(self) -> list[keras.Layer]:
         models = (target for target in self.targets if isinstance(target, keras.Layer))
@@ -65,4 +74,12 @@ def _parse(name: str, entry: Any) -> Update:
             raise StepkitError(
                 f"The update for '{name}' is to train {kind_of(target)}. Pass a model, a variable, or a list of them."
             )
-    return Update(name, targets, entry[1])
+    return Update(name, [each for target in targets for each in (target, *layers_in_module(target))], entry[1])
+
+
+def layers_in_module(model: Any) -> list[keras.Layer]:
+    """A `tf.Module` does not see the variables of Keras layers."""
+    if not isinstance(model, tf.Module) or isinstance(model, keras.Layer):
+        return []
+    held = walk(model, lambda each: isinstance(each, tf.Module) or is_container(each))
+    return [each for _, each in held if isinstance(each, keras.Layer)]

@@ -89,9 +89,13 @@ def learning_rate_source(optimizer: Any) -> Any:
     return optimizer._learning_rate
 
 
+def trained_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
 def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     """Each variable that a built optimizer with `use_ema` updates, with its average."""
-    pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True)
+    pairs = zip(trained_variables(optimizer), optimizer._model_variables_moving_average, strict=True)
     return [(variable, average) for variable, average in pairs if average is not None]
 
 

@@ -1,8 +1,10 @@
 """Walks everything that an object holds, by paths that are the same in every process."""
 
 import enum
+import functools
 import re
 import sys
+import sysconfig
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +22,7 @@ PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
 VARIABLE_TYPES = (tf.Variable, keras.Variable)
 
 # Objects of these packages hold no state of the user's, apart from the types below.
-_OPAQUE_PACKAGES = {"keras", "numpy", "pandas", "rich", "tensorflow", *sys.stdlib_module_names}
+_OPAQUE_PACKAGES = {"keras", "numpy", "pandas", "rich", "tensorflow"}
 _OPEN_TYPES = (
     keras.losses.Loss,
     keras.optimizers.schedules.LearningRateSchedule,
@@ -67,13 +69,17 @@ def _children(value: Any) -> Children:
         return [*_by_own_name(value.variables), *_attributes(value)]
     if isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
         return [("state", value.state)]
-    return _attributes(value) if isinstance(value, _OPEN_TYPES) or _is_users(value) else ()
+    return _attributes(value) if isinstance(value, _OPEN_TYPES) or _is_users(value.__class__) else ()
 
 
-def _is_users(value: Any) -> bool:
+@functools.cache
+def _is_users(cls: type) -> bool:
     # Plain functions, classes and modules are instances of built-in types, so they end here too.
-    module = type(value).__module__
-    return module == "__main__" or module.partition(".")[0] not in _OPAQUE_PACKAGES
+    package = cls.__module__.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package not in _OPAQUE_PACKAGES
+    file = getattr(sys.modules.get(package), "__file__", None)  # The user's package may be named `code`.
+    return file is not None and not file.startswith(sysconfig.get_path("stdlib"))
 
 
 def _key_name(key: Any, index: int) -> str:

@@ -16,6 +16,7 @@ from stepkit.step.inventory import Key, Owner
 from stepkit.step.outside_state import Tables
 from stepkit.store.files import flush_to_disk
 from stepkit.store.folder import FORMAT, check_format
+from stepkit.store.layouts import Layout
 
 MANIFEST = "manifest.json"
 FILES = (MANIFEST, "state.index", "state.data-00000-of-00001")
@@ -33,6 +34,7 @@ class Checkpoint:
     owners: set[Owner]
     values: dict[Key, list[tf.Tensor]]  # One tensor, or one a replica where they differ.
     tables: Tables
+    optimizers: dict[Owner, Layout]
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
@@ -56,6 +58,7 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
             "format": FORMAT,
             "progress": checkpoint.progress,
             "owners": sorted(checkpoint.owners),
+            "optimizers": {owner.name: layout for owner, layout in checkpoint.optimizers.items()},
             "variables": [entry(key, parts) for key, parts in checkpoint.values.items()],
             "tables": [entry(key, [_table_tensor(table)]) for key, table in checkpoint.tables.items()],
         }
@@ -91,6 +94,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         owners={Owner(*owner) for owner in manifest["owners"]},
         values=dict(keyed("variables")),
         tables={key: table.numpy() for key, (table,) in keyed("tables")},
+        optimizers={Owner("optimizers", name): layout for name, layout in manifest["optimizers"].items()},
     )
 
 

@@ -14,6 +14,7 @@ import cattrs.preconf.json
 import numpy as np
 
 from stepkit.base.notices import notices
+from stepkit.step.walk import PLAIN_TYPES, walk
 
 _ABSENT = "(not set)"
 
@@ -41,7 +42,15 @@ def as_json(value: Any) -> Any:
         return value.__qualname__
     if dataclasses.is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if repr(value) == object.__repr__(value):  # Its text tells nothing.
+        return {"class": type(value).__name__, **_plain_attributes(value)}
     return re.sub(" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _plain_attributes(value: Any) -> dict[str, Any]:
+    # Keras numbers the names that it makes up, and other objects may lead anywhere.
+    plain = {"/".join(path): each for path, each in walk(value) if isinstance(each, PLAIN_TYPES) and len(path) < 4}
+    return {path: as_json(each) for path, each in plain.items() if not re.search(r"(^|/)(_|name$)", path)}
 
 
 def differences(before: Any, now: Any, name: str = "") -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import tempfile
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import keras
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.selection import Selection
-from stepkit.step.inventory import Inventory, Owner
+from stepkit.step.inventory import Inventory, Key, Owner
+from stepkit.step.outside_state import read_tables, write_tables
+from stepkit.step.walk import walk
 
 SUFFIXES = (".keras", ".weights.h5")
 
@@ -40,6 +42,7 @@ class KerasFileRestore:
             return False
         try:
             self._compare(_weight_shapes(self._path))
+            self._take_tables()
             self._model.load_weights(self._path)
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise StepkitError(
@@ -56,6 +59,26 @@ class KerasFileRestore:
         if not self._is_loaded:
             raise StepkitError(f"'{self._name}' is not built, so it cannot take {self._path}. Build it in __init__.")
         return {Owner("models", self._name)}
+
+    def _take_tables(self) -> None:
+        """Vocabularies are no weights, so Keras would keep those of the model."""
+        layers = self._layers_of(self._model)
+        if not (own := read_tables(layers)):
+            return
+        saved = {}
+        if self._path.suffix == ".keras":
+            with suppress(TypeError, ValueError, ImportError):  # It has a class or a lambda that Keras refuses.
+                saved = read_tables(self._layers_of(keras.saving.load_model(self._path, compile=False)))
+        if missing := [key for key in own if key not in saved]:
+            raise StepkitError(
+                f"{missing[0]} is a vocabulary or a list of boundaries, which cannot be read from {self._path}. "
+                "If you know that it is the same, call load_weights in the step's __init__ instead."
+            )
+        write_tables(layers, saved)
+
+    def _layers_of(self, model: keras.Model) -> dict[Key, keras.Layer]:
+        owner = Owner("models", self._name)
+        return {Key(owner, "/".join(path)): each for path, each in walk(model) if isinstance(each, keras.Layer)}
 
     def _compare(self, saved: dict[str, Any]) -> None:
         """Keras would stop halfway at a wrong shape, and pass over layers that only the file has."""

@@ -10,6 +10,7 @@ from stepkit.base.selection import Selection
 from stepkit.step.inventory import Inventory, Key, Owner, replica_parts
 from stepkit.step.outside_state import refresh_copies, write_tables
 from stepkit.store.checkpoint import Checkpoint
+from stepkit.store.layouts import check_layout, optimizer_layouts
 from stepkit.store.matching import SELECTABLE, check_same_parts, check_selection, names, source_of
 
 _FIX = "Build it as it was saved, or name only the others in --restore."
@@ -37,13 +38,14 @@ class Restore:
         self._continues_run = continues_run
         self._needs_same_parts = needs_same_parts
         self._new_rates = new_rates
-        self._settled: set[Key] = set()
-        self._is_first_stage = True
-        self._first_owners = set(inventory.owners)
+        self._settled: dict[Key, tf.Variable] = {}
+        self._left_fresh: set[Owner] = set()
+        self._first_owners: set[Owner] | None = None
 
     def apply(self) -> bool:
         """Checks, then assigns, all that has appeared. True if a graph that was traced before is now stale."""
-        fresh = {key: each for key, each in self._inventory.variables.items() if key not in self._settled}
+        self._check_optimizers()
+        fresh = {key: each for key, each in self._inventory.variables.items() if self._settled.get(key) is not each}
         found = {key: parts for key, each in fresh.items() if (parts := self._checked(key, each)) is not None}
         tables = {
             Key(owner, key.path): table
@@ -51,23 +53,28 @@ class Restore:
             for key, table in self._checkpoint.tables.items()
             if key.owner == self._source(owner)
         }
-        tables_changed = write_tables(self._inventory, tables)
-        for key, parts in found.items():
-            _assign(fresh[key], parts)
+        tables_changed = write_tables(self._inventory.layers, tables)
+        for key, values in found.items():
+            for part, value in zip(replica_parts(fresh[key]), values, strict=True):
+                part.assign(value, read_value=False)
         self._settled.update(fresh)
-        self._is_first_stage = False
+        if self._first_owners is None:
+            self._first_owners = set(self._inventory.owners)
         return refresh_copies(self._inventory, set(found)) or tables_changed
 
+    def leave_fresh(self, owners: set[Owner]) -> None:
+        self._left_fresh |= owners
+
     def is_complete(self) -> bool:
-        lacks_parts = self._needs_same_parts and names(self._checkpoint.owners - self._inventory.owners)
+        lacks_parts = self._needs_same_parts and names(self._checkpoint.owners - self._own())
         return not (lacks_parts or self._left_over())
 
     def finish(self) -> set[Owner]:
         """What was restored."""
-        own, saved = self._inventory.owners, self._checkpoint.owners
+        own, saved = self._own(), self._checkpoint.owners
         if self._needs_same_parts:
             # What the step has made since it was constructed may be newer than the checkpoint.
-            check_same_parts((saved & own) | self._first_owners, saved, self.where)
+            check_same_parts((saved & own) | (self._first_owners or set()), saved, self.where)
         else:
             check_selection(self._selection, own, saved, self.where)
         unused = {key.owner for key, each in self._inventory.optimizers.items() if not key.path and not each.built}
@@ -79,7 +86,18 @@ class Restore:
                 )
         return {owner for owner in own if self._source(owner) in saved} - {key.owner for key in self._left_over()}
 
+    def _own(self) -> set[Owner]:
+        return self._inventory.owners | self._left_fresh
+
+    def _check_optimizers(self) -> None:
+        for owner, layout in optimizer_layouts(self._inventory).items():
+            source = self._source(owner)
+            if source in self._checkpoint.optimizers:
+                check_layout(owner.name, layout, self._checkpoint.optimizers[source], self.where)
+
     def _source(self, owner: Owner) -> Owner | None:
+        if owner in self._left_fresh:
+            return None
         if owner.kind in SELECTABLE:
             return source_of(owner, self._selection)
         return owner if self._continues_run else None
@@ -90,22 +108,24 @@ class Restore:
             return None
         if _is_rate(key) and key.owner.name in self._new_rates:
             return None
-        parts = self._checkpoint.values.get(Key(source, key.path))
-        if parts is None:
-            if not self._may_be_new(key, source):
-                raise StepkitError(f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}")
-        elif not variable.shape.is_compatible_with(parts[0].shape) or variable.dtype != parts[0].dtype:
+        saved = self._checkpoint.values.get(Key(source, key.path))
+        if saved is None:
+            if self._may_be_new(key, source):
+                return None
+            raise StepkitError(f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}")
+        values = _for_each_replica(variable, saved) if variable.dtype == saved[0].dtype else saved
+        if not variable.shape.is_compatible_with(values[0].shape) or variable.dtype != values[0].dtype:
             raise StepkitError(
                 f"'{key.owner.name}' does not fit {self.where}: its variable {key} is {_describe(variable)}, "
-                f"and the saved one is {_describe(parts[0])}. {_FIX}"
+                f"and the saved one is {_describe(saved[0])}. {_FIX}"
             )
-        return parts
+        return values
 
     def _may_be_new(self, key: Key, source: Owner) -> bool:
         if key.owner.kind == "optimizers":
             return _is_rate(key) or Key(source, "slot") not in self._checkpoint.values
         # A run may build a model, or a part of one, only in a later epoch.
-        return key.owner.kind not in SELECTABLE or (self._continues_run and not self._is_first_stage)
+        return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
 
     def _left_over(self) -> list[Key]:
         """Saved variables for which the step has no place yet."""
@@ -126,12 +146,14 @@ def _describe(value: Any) -> str:
     return f"{value.dtype.name} of shape {value.shape}"
 
 
-def _assign(variable: tf.Variable, saved: list[tf.Tensor]) -> None:
-    parts = replica_parts(variable)
-    if len(saved) != len(parts):
-        is_summed = (variable.synchronization.name, variable.aggregation.name) == ("ON_READ", "SUM")
+def _for_each_replica(variable: tf.Variable, saved: list[tf.Tensor]) -> list[tf.Tensor]:
+    count = len(replica_parts(variable))
+    if len(saved) == count:
+        return saved
+    if (variable.synchronization.name, variable.aggregation.name) == ("ON_READ", "SUM"):
         # Spread over replicas, a count of 7 would round down to 6.
-        rest = [tf.zeros_like(saved[0]) if is_summed else saved[0]] * (len(parts) - 1)
-        saved = [tf.add_n(saved) if is_summed else saved[0], *rest]
-    for part, value in zip(parts, saved, strict=True):
-        part.assign(value, read_value=False)
+        return [tf.add_n(saved), *[tf.zeros_like(saved[0])] * (count - 1)]
+    rows, saved_rows = ((shape[0] if shape.rank else 0) or 0 for shape in (variable.shape, saved[0].shape))
+    if not variable.trainable and rows * count == saved_rows * len(saved) > 0:
+        return tf.split(tf.concat(saved, 0), count)  # A row an example, as in the state of an RNN.
+    return [saved[0]] * count

@@ -7,6 +7,7 @@ from stepkit.step.inventory import Inventory
 from stepkit.step.outside_state import read_tables
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.folder import RunFolder
+from stepkit.store.layouts import optimizer_layouts
 from stepkit.store.shelf import Shelf
 from stepkit.store.staging import Staging, saved_parts
 
@@ -28,7 +29,13 @@ class Saver:
     def save(self, inventory: Inventory, progress: dict[str, Any], iteration: int, best: int | None) -> None:
         """Returns as soon as the state is copied."""
         self.wait()
-        checkpoint = Checkpoint(progress, set(inventory.owners), self._staging.read(inventory), read_tables(inventory))
+        checkpoint = Checkpoint(
+            progress,
+            set(inventory.owners),
+            self._staging.read(inventory),
+            read_tables(inventory.layers),
+            optimizer_layouts(inventory),
+        )
         self._working = self._thread.submit(self._write, checkpoint, iteration, best)
 
     def raise_failure(self) -> None:

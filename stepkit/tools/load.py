@@ -9,7 +9,7 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError
 from stepkit.base.recipe import Recipe, make_part
 from stepkit.base.selection import parse_selection
-from stepkit.data.specs import decode_spec
+from stepkit.data.specs import blank_batch, decode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.changes import source_digest
 from stepkit.driver.progress import Progress
@@ -82,9 +82,11 @@ def _trainee(recipe: Recipe, progress: Progress) -> Trainee:
     with providing(Provisions(progress.total_steps)):
         record = record_of(make_part(recipe, "step"))
     setup = Setup(Inventory(record), tf.distribute.get_strategy(), progress.seed, syncs_batch_norm=False)
-    no_data = Stream([], progress.seed, for_training=False)  # Never opened: the plans trace from the saved specs.
-    evaluates = record.evaluate is not None and "evaluate" in progress.specs
-    trainee = Trainee(setup, "graph", no_data, no_data if evaluates else None)
+    specs = {task: list(map(decode_spec, known)) for task, known in progress.specs.items()}
+    # The graph plan only traces from the specs. The eager plan runs a step on zeros, and undoes it.
+    data = {task: Stream([blank_batch(known[0])], progress.seed, for_training=True) for task, known in specs.items()}
+    trainee = Trainee(setup, progress.plan, data["train"], data.get("evaluate") if record.evaluate else None)
+    trainee.rebuilt_in = progress.rebuilt_in
     for plan in trainee.plans:
-        plan.specs.known = list(map(decode_spec, progress.specs[plan.task.name]))
+        plan.specs.known = specs[plan.task.name]
     return trainee
