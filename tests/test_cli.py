@@ -90,6 +90,7 @@ def test_a_recipe_imports_its_siblings_however_it_was_saved():
         (["train", "recipes/gan.py"], "Did you mean 'gan'"),
         (["train", "lien.py"], "Did you mean 'line.py'"),
         (["train", "[/red]"], "no recipe '[/red]'"),
+        (["train", "wide.py"], "Save it as UTF-8"),
         (["train", "empty.py"], "no value named 'recipe'"),
         (["train", "line.py", "--epocs", 3], "Did you mean '--epochs'"),
         (["train", SMALL, "--learning-rat=3"], "Did you mean '--learning-rate'"),
@@ -101,6 +102,7 @@ def test_a_recipe_imports_its_siblings_however_it_was_saved():
 def test_wrong_use_exits_with_2_and_a_hint(arguments, message):
     Path("line.py").write_text(LINE)
     Path("empty.py").touch()
+    Path("wide.py").write_text(LINE, encoding="utf-16")
     output = Command(*arguments).ends_with(2)
     assert message in output and "Traceback" not in output and not Path("runs").exists()
 
@@ -217,3 +219,9 @@ def test_state_is_found_in_a_package_that_is_named_like_a_standard_one():
     Path("line.py").write_text(LINE.replace("\n    def train(", held))
     Command("train", "line.py").ends_with(0)
     assert '"path": "kept"' in Path("runs/line/checkpoints/000000002/manifest.json").read_text()
+
+
+def test_a_syntax_error_shows_its_line_alone():
+    Path("line.py").write_text("x = (\n")
+    output = Command("train", "line.py").ends_with(1)
+    assert output.count("File") == 1 and "x = (" in output

@@ -14,6 +14,7 @@ from steps import (
     Plain,
     Recorder,
     TinyGAN,
+    assert_close_weights,
     assert_same_run,
     assert_same_state,
     fit,
@@ -504,3 +505,14 @@ def test_rng_can_be_drawn_from_in_init_and_start_epoch():
 
     one, two = (fit(Early, ONES, devices=devices).step.drawn for devices in ("cpu", "cpu:2"))
     assert one == two and len(set(one)) == 3
+
+
+def test_an_empty_share_keeps_statistics_finite_and_the_screen_clean(capfd):
+    class Convolving(Lazy):
+        def __init__(self):
+            super().__init__()
+            self.model = keras.Sequential([layers.Conv2D(2, 2), layers.BatchNormalization(), layers.Flatten()])
+
+    one, two = (fit(Convolving, [points(1, 9).reshape(1, 3, 3, 1)], devices=each).step for each in ("cpu", "cpu:2"))
+    assert_close_weights(one.model, two.model)
+    assert capfd.readouterr().err == ""

@@ -23,7 +23,8 @@ def print_traceback(error: Exception) -> None:
     frames = error.__traceback__
     while frames is not None and _is_plumbing(Path(frames.tb_frame.f_code.co_filename), package):
         frames = frames.tb_next
-    if frames is None and "in user code:" not in str(error):  # AutoGraph puts their frames into the message.
+    tells_its_place = isinstance(error, SyntaxError) or "in user code:" in str(error)  # As AutoGraph's do.
+    if frames is None and not tells_its_place:
         frames = error.__traceback__
     traceback.print_exception(type(error), error, frames)
 

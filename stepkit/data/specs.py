@@ -67,6 +67,16 @@ def _describe(spec: Any) -> str:
     return str(tf.nest.map_structure(lambda leaf: leaf and f"{leaf.dtype.name}{leaf.shape}", spec)).replace("'", "")
 
 
+def with_few_rows_open(spec: Any, least: int) -> Any:
+    """The spec, with the first axis unknown where it is shorter than `least`."""
+
+    def opened(leaf: Any) -> Any:
+        rows = leaf.shape[0] if isinstance(leaf, tf.TensorSpec) and leaf.shape.rank else None
+        return leaf if rows is None or rows >= least else tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
+
+    return tf.nest.map_structure(opened, spec)
+
+
 def blank_batch(spec: Any) -> Any:
     """Zeros that fit a spec."""
 

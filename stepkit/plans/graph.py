@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from stepkit.data.batches import Block
 from stepkit.data.passes import Pipe
+from stepkit.data.specs import with_few_rows_open
 from stepkit.data.stream import Stream
 from stepkit.plans import loops
 from stepkit.plans.audit import audit
@@ -29,7 +30,8 @@ class TracedStep:
 
     def __init__(self, task: Task, spec: Any) -> None:
         self._task = task
-        self._spec = spec
+        # TensorFlow's optimiser fills the screen with warnings about a share that it knows to be empty.
+        self._spec = with_few_rows_open(spec, task.setup.strategy.num_replicas_in_sync)
         task.take_stock()
         self._tree = explore(self._trace)
         if task.take_stock():

@@ -6,6 +6,7 @@ import itertools
 import re
 import sys
 from pathlib import Path
+from types import CodeType
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
 from stepkit.base.recipe import Recipe
@@ -44,8 +45,7 @@ def import_recipe(path: Path, siblings: Path | None = None) -> Recipe:
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # From the source, since cached bytecode misses an edit within the same second.
-    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+    exec(_compiled(path), vars(module))
     recipe = vars(module).get("recipe")
     if isinstance(recipe, Recipe):
         return recipe
@@ -54,3 +54,11 @@ def import_recipe(path: Path, siblings: Path | None = None) -> Recipe:
         raise StepkitError(f"{path} calls its recipe '{others[0]}'. Name it 'recipe'.")
     cause = "has no value named 'recipe'" if recipe is None else f"sets 'recipe' to {kind_of(recipe)}"
     raise StepkitError(f"{path} {cause}. End the file with: recipe = stepkit.Recipe(step=..., data=...)")
+
+
+def _compiled(path: Path) -> CodeType:
+    """From the source, since cached bytecode misses an edit within the same second."""
+    source = path.read_bytes()
+    if b"\0" in source:
+        raise StepkitError(f"{path} is not Python source, or was saved as UTF-16. Save it as UTF-8.")
+    return compile(source, str(path), "exec", dont_inherit=True)
