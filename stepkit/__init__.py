@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stepkit.base.recipe import Recipe
     from stepkit.data.arrays import Arrays
     from stepkit.data.images import images
+    from stepkit.data.own_rows import OwnRows
     from stepkit.data.sources import EachPass
     from stepkit.driver.run import Run
     from stepkit.driver.train import train
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
     from stepkit.tools.load import load
 
 __all__ = [
-    "Arrays", "EachPass", "Epoch", "Mean", "Options", "Recipe", "Run", "StepkitError", "Stop", "TrainStep",
-    "Weighted", "gather", "images", "load", "minimize", "share", "train",
+    "Arrays", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "StepkitError", "Stop",
+    "TrainStep", "Weighted", "gather", "images", "load", "minimize", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -31,6 +32,7 @@ _HOMES = {
     "Epoch": "base.epoch",
     "Mean": "step.terms",
     "Options": "base.options",
+    "OwnRows": "data.own_rows",
     "Recipe": "base.recipe",
     "Run": "driver.run",
     "StepkitError": "base.errors",

@@ -1,5 +1,7 @@
 """Runs the command in real child processes."""
 
+import ctypes
+import json
 import multiprocessing
 import os
 import subprocess
@@ -16,24 +18,26 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["stepkit.cli.train", "stepkit.driver.train"])
 
 
-def _command(arguments, folder, output, environment):
+def _command(arguments, folder, output, environment, network):
     from stepkit.cli.main import main
 
+    for kind in ("user", "net") if network else ():
+        assert ctypes.CDLL(None).setns(os.open(f"/proc/{network}/ns/{kind}", os.O_RDONLY), 0) == 0
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     for standard in (1, 2):
         os.dup2(descriptor, standard)
-    sys.exit(main(arguments))
+    sys.exit(arguments[0](*arguments[1:]) if callable(arguments[0]) else main(list(map(str, arguments))))
 
 
 class Command:
-    """`stepkit ARGUMENTS`, started in the current folder."""
+    """`stepkit ARGUMENTS`, or a function and its arguments, started in the current folder."""
 
-    def __init__(self, *arguments, **environment):
+    def __init__(self, *arguments, folder=".", network=None, **environment):
         self._output = Path(f"output-{time.monotonic_ns()}.txt").absolute()
         self._output.touch()
-        target = (list(map(str, arguments)), Path.cwd(), self._output, environment)
+        target = (arguments, Path(folder).absolute(), self._output, environment, network)
         self._process = _FORKS.Process(target=_command, args=target, daemon=True)
         self._process.start()
 
@@ -55,6 +59,39 @@ class Command:
         self._process.kill()
         assert self._process.exitcode == code, self.output
         return self.output
+
+
+class Cluster:
+    """A network with nothing but loopback, since TensorFlow's workers listen on every interface."""
+
+    ADDRESSES = ("127.0.0.1:2001", "127.0.0.1:2002")
+    _HOLD = (
+        "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sh14x', b'lo', 1)); "
+        "print(flush=True); input()"
+    )
+
+    def __init__(self):
+        command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", self._HOLD]
+        self._holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.is_up = bool(self._holder.stdout.readline())
+        self._workers = []
+
+    def worker(self, index, *arguments, **environment):
+        """Worker 1 runs in the folder `elsewhere`, as if on a machine that shares no disk."""
+        folder = Path("elsewhere" if index else ".")
+        folder.mkdir(exist_ok=True)
+        config = json.dumps({"cluster": {"worker": self.ADDRESSES}, "task": {"type": "worker", "index": index}})
+        environment = {"TF_CONFIG": config, "TF_NUM_INTRAOP_THREADS": "1", **environment}
+        self._workers.append(Command(*arguments, folder=folder, network=self._holder.pid, **environment))
+        return self._workers[-1]
+
+    def start(self, *arguments, **environment):
+        return [self.worker(index, *arguments, **environment) for index in range(2)]
+
+    def close(self):
+        for worker in self._workers:
+            worker._process.kill()
+        self._holder.communicate(b"\n")
 
 
 def run(*arguments, check=True, **options):

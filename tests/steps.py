@@ -1,16 +1,19 @@
 """Tiny steps and data that many tests share."""
 
 import json
+import re
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stepkit
 from stepkit.step.inventory import Inventory
 from stepkit.step.record import record_of
+from stepkit.store.shelf import find_checkpoint
 
 
 def floats(*values):
@@ -66,6 +69,19 @@ def stored_history(run_dir):
 
     lines = Path(run_dir, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def ending(run_dir):
+    _, checkpoint = find_checkpoint(Path(run_dir))
+    board = EventAccumulator(f"{run_dir}/tensorboard", purge_orphaned_data=False).Reload()
+    return {
+        "state": {key: [part.numpy().tobytes() for part in parts] for key, parts in checkpoint.values.items()},
+        "progress": checkpoint.progress,
+        "history": stored_history(run_dir),
+        "board": [(each.step, each.value) for each in board.Scalars("loss")],
+        "log": re.findall(r"step \d+  loss \S+", Path(run_dir, "log.txt").read_text()),
+        "checkpoints": sorted(each.name for each in Path(run_dir, "checkpoints").iterdir()),
+    }
 
 
 class Line(stepkit.TrainStep):

@@ -1,7 +1,6 @@
 """Options, hooks, loggers, and how a run ends."""
 
 import dataclasses
-import json
 import os
 import random
 import signal
@@ -342,13 +341,6 @@ def test_the_precision_policy_is_left_as_it_was_found():
 
     fit(make, DATA)
     assert keras.config.dtype_policy().name == "float32"
-
-
-def test_a_cluster_is_refused_rather_than_trained_apart(monkeypatch):
-    cluster = {"cluster": {"worker": ["localhost:1", "localhost:2"]}, "task": {"type": "worker", "index": 0}}
-    monkeypatch.setenv("TF_CONFIG", json.dumps(cluster))
-    with pytest.raises(StepkitError, match="one machine"):
-        fit(Line, DATA)
 
 
 def test_a_slip_in_the_flags_of_a_resume_deletes_no_checkpoint():

@@ -10,25 +10,11 @@ from pathlib import Path
 
 import pytest
 from processes import RECIPES, Command, run
-from steps import checkpoints, facts, stored_history
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from steps import checkpoints, ending, facts, stored_history
 
 from stepkit.store.shelf import find_checkpoint
 
 SMALL = RECIPES / "small.py"
-
-
-def ending(run_dir):
-    _, checkpoint = find_checkpoint(Path(run_dir))
-    board = EventAccumulator(f"{run_dir}/tensorboard", purge_orphaned_data=False).Reload()
-    return {
-        "state": {key: [part.numpy().tobytes() for part in parts] for key, parts in checkpoint.values.items()},
-        "progress": checkpoint.progress,
-        "history": stored_history(run_dir),
-        "board": [(each.step, each.value) for each in board.Scalars("loss")],
-        "log": re.findall(r"step \d+  loss \S+", Path(run_dir, "log.txt").read_text()),
-        "checkpoints": sorted(each.name for each in Path(run_dir, "checkpoints").iterdir()),
-    }
 
 
 @pytest.mark.parametrize(("source", "devices"), [("arrays", "cpu"), ("dataset", "cpu:2")])

@@ -15,6 +15,7 @@ from stepkit.base.selection import parse_selection
 from stepkit.base.spans import is_count, parse_duration, parse_interval
 
 PlanName = Literal["auto", "eager", "graph"]
+Precision = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 BatchNormMode = Literal["synced", "local"]
 
 # The help would otherwise spell out each union.
@@ -57,6 +58,10 @@ class Options:
     plan: PlanName = "auto"
     # CPU threads inside one op. Default: one a core, or what the run started with.
     threads: _Count = None
+    # What layers compute in. Weights, losses and sums stay float32. Default: Keras's policy, usually float32.
+    precision: Precision | None = None
+    # Use only GPU kernels that repeat bit for bit, at some cost in speed.
+    deterministic: bool = False
     # On several devices: statistics of the whole batch (synced), or of each device's share (local).
     batch_norm: BatchNormMode = "synced"
     # all, models, optimizers, or names: generator,g_optimizer or encoder=backbone. The rest starts fresh.
@@ -75,6 +80,8 @@ class Options:
     patience: _Count = None
     # Save and leave after this long (90s, 10m, 1h30m), to be continued.
     max_time: Annotated[float | str | None, arg(metavar="TIME")] = None
+    # On several machines: how long to wait for another worker before failing.
+    peer_timeout: Annotated[float | str, arg(metavar="TIME")] = "5m"
     # Move the run in run_dir aside and start anew.
     fresh: bool = False
     # Continue the run although its config has changed.
@@ -87,11 +94,14 @@ class Options:
             raise StepkitError(f"seed is {self.seed}. Give a number below {_SEED_LIMIT}.")
         self._check_choice("plan", get_args(PlanName))
         self._check_choice("batch_norm", get_args(BatchNormMode))
+        if self.precision is not None:
+            self._check_choice("precision", get_args(Precision))
         self._check_path("run_dir")
         self._check_path("init_from")
         parse_interval("save_every", self.save_every)
         parse_interval("log_every", self.log_every)
         parse_duration("max_time", self.max_time)
+        parse_duration("peer_timeout", str(self.peer_timeout))
         if self.restore is not None:
             parse_selection(self.restore)
         if self.best is not None and not re.fullmatch("(min|max):.+", str(self.best)):

@@ -28,7 +28,7 @@ def quiet_start() -> Iterator[None]:
             os.dup2(original, _STDERR)
             os.close(original)
             held.seek(0)
-            sys.stderr.write(without_noise(held.read(), gpu_expected=_gpu_expected()))
+            sys.stderr.write(without_noise(held.read(), gpu_expected=gpu_expected()))
 
 
 def without_noise(output: str, *, gpu_expected: bool) -> str:
@@ -39,6 +39,6 @@ def without_noise(output: str, *, gpu_expected: bool) -> str:
     )
 
 
-def _gpu_expected() -> bool:
+def gpu_expected() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg"))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
-from stepkit.data.batches import BLOCK_BYTES, Block, components, on_host, spec_of
+from stepkit.data.batches import BLOCK_BYTES, Block, block_of_one, components, on_host, spec_of
 from stepkit.data.passes import Pass
 
 
@@ -70,8 +70,7 @@ class ArraysPass(Pass):
         full_batches_left = self.examples // self._source.batch_size - self.offset
         steps = max(1, min(limit, full_batches_left, self._block_steps))
         if steps == 1 or not self._is_dense:
-            batch = self.peek()
-            return Block(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
+            return block_of_one(self.peek())
         rows = self._rows(self.offset, steps)
         stacks = [each.reshape(steps, self._source.batch_size, *each.shape[1:]) for each in components(rows)]
         first = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf[: self._source.batch_size], rows)

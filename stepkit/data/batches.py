@@ -26,6 +26,10 @@ class Block:
     steps: int
 
 
+def block_of_one(batch: Any) -> Block:
+    return Block(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
+
+
 def on_host(batch: Any, *, copy: bool) -> Any:
     """The same nest with arrays for leaves. A list of plain numbers or strings is one leaf."""
     if isinstance(batch, Mapping):

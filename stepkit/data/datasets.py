@@ -16,6 +16,7 @@ class DatasetPass(Pass):
 
     def __init__(self, dataset: tf.data.Dataset, *, repeat: bool, after: Pass | None = None) -> None:
         super().__init__()
+        self.dataset = dataset
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
         self.endless = upstream.dataset_is_endless(dataset)

@@ -22,6 +22,7 @@ class Pass(ABC):
     examples: int | None = None
     endless = False
     skips_freely = False  # Without making the batches.
+    holds_own_rows = False  # Its batches are this worker's part of the global ones.
 
     def __init__(self) -> None:
         self.offset = 0  # Batches used.

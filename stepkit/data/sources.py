@@ -12,8 +12,10 @@ from stepkit.base.errors import StepkitError, kind_of
 from stepkit.data.arrays import Arrays, ArraysPass
 from stepkit.data.datasets import DatasetPass
 from stepkit.data.iterables import IterablePass, is_indexed
+from stepkit.data.own_rows import LoadedPass, OwnRows, loaded_dataset
 from stepkit.data.passes import Pass
 from stepkit.step.randomness import OwnRandomness
+from stepkit.step.replicas import Portion
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,18 @@ class EachPass:
             )
 
 
-def open_pass(source: Any, seed: int, *, repeat: bool, after: Pass | None = None) -> Pass:
+def open_pass(source: Any, seed: int, portion: Portion, *, repeat: bool, after: Pass | None = None) -> Pass:
     if isinstance(source, EachPass):
         with OwnRandomness(seed, "make"):
-            made = source.make(seed)
-            check_source(made, "What EachPass's function returned")
-            return open_pass(made, seed, repeat=False)
+            made = checked_source(source.make(seed), "What EachPass's function returned")
+            return open_pass(made, seed, portion, repeat=False)
+    if isinstance(source, OwnRows) and isinstance(source.batches, tf.data.Dataset):
+        dataset = after.dataset if isinstance(after, DatasetPass) else loaded_dataset(source, portion)
+        opened = DatasetPass(dataset, repeat=repeat, after=after)
+        opened.holds_own_rows = True
+        return opened
+    if isinstance(source, OwnRows):
+        return LoadedPass(open_pass(source.batches, seed, portion, repeat=repeat), source.load, portion, seed)
     if isinstance(source, Arrays):
         return ArraysPass(source, seed)
     if isinstance(source, tf.data.Dataset):
@@ -47,16 +55,28 @@ def open_pass(source: Any, seed: int, *, repeat: bool, after: Pass | None = None
 
 def passes_are_independent(source: Any) -> bool:
     """Whether a pass can be opened without going through those before it."""
-    return isinstance(source, Arrays | EachPass) or type(source) in (list, tuple)
+    return isinstance(_batches_of(source), Arrays | EachPass) or type(_batches_of(source)) in (list, tuple)
 
 
 def is_single_use(source: Any) -> bool:
     # An iterator class of the user's own may rewind in __iter__.
-    package = type(source).__module__.partition(".")[0]
-    return isinstance(source, Iterator) and package in ("builtins", "itertools", "tensorflow")
+    package = type(_batches_of(source)).__module__.partition(".")[0]
+    return isinstance(_batches_of(source), Iterator) and package in ("builtins", "itertools", "tensorflow")
 
 
-def check_source(source: Any, what: str) -> None:
+def checked_source(source: Any, what: str) -> Any:
+    """The source, with any `EachPass` outermost."""
+    if isinstance(source, OwnRows) and isinstance(source.batches, EachPass):
+        return EachPass(lambda seed: OwnRows(source.batches.make(seed), source.load))
+    _check(_batches_of(source), what)
+    return source
+
+
+def _batches_of(source: Any) -> Any:
+    return source.batches if isinstance(source, OwnRows) else source
+
+
+def _check(source: Any, what: str) -> None:
     if isinstance(source, Arrays | EachPass | tf.data.Dataset):
         return
     is_tuple_of_arrays = isinstance(source, tuple) and source and all(map(_is_array, source))

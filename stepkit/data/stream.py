@@ -8,8 +8,9 @@ from typing import Any
 from stepkit.base.errors import StepkitError
 from stepkit.data.batches import fingerprint
 from stepkit.data.passes import Pass
-from stepkit.data.sources import EachPass, check_source, is_single_use, open_pass, passes_are_independent
+from stepkit.data.sources import EachPass, checked_source, is_single_use, open_pass, passes_are_independent
 from stepkit.step.randomness import derive_seed
+from stepkit.step.replicas import Portion
 
 _REPLAY_STRIDE = 16
 
@@ -23,10 +24,10 @@ class Position:
 
 
 class Stream:
-    def __init__(self, source: Any, seed: int, *, for_training: bool) -> None:
-        self._name = "The training data" if for_training else "The evaluation data"
-        check_source(source, self._name)
-        self._source = source
+    def __init__(self, source: Any, seed: int, portion: Portion | None = None, *, for_training: bool) -> None:
+        self.name = "The training data" if for_training else "The evaluation data"
+        self._source = checked_source(source, self.name)
+        self._portion = portion or Portion()
         self._seed = seed
         self._for_training = for_training
         self._passes = 0
@@ -67,10 +68,10 @@ class Stream:
 
     def require_an_end(self, fix: str) -> None:
         if self.current.endless:
-            raise StepkitError(f"{self._name} is endless. {fix}")
+            raise StepkitError(f"{self.name} is endless. {fix}")
         if is_single_use(self._source):
             raise StepkitError(
-                f"{self._name} is a generator or an iterator: it is spent after one pass, and may be endless. "
+                f"{self.name} is a generator or an iterator: it is spent after one pass, and may be endless. "
                 f"Wrap the function that makes it in stepkit.EachPass(lambda seed: ...). If it is endless: {fix}"
             )
 
@@ -102,7 +103,7 @@ class Stream:
 
     def _open(self, number: int) -> Pass:
         seed = derive_seed(self._seed, "training" if self._for_training else "evaluation", number)
-        opened = open_pass(self._source, seed, repeat=self._for_training, after=self._pass)
+        opened = open_pass(self._source, seed, self._portion, repeat=self._for_training, after=self._pass)
         if opened.ended:
             raise StepkitError(self._why_empty())
         self._pass, self._passes, self._was_read = opened, number, True
@@ -111,7 +112,7 @@ class Stream:
     def _why_empty(self) -> str:
         if self._was_read or is_single_use(self._source):
             return (
-                f"{self._name} has no batches left: it seems to read a generator that is spent. Make a new one for "
+                f"{self.name} has no batches left: it seems to read a generator that is spent. Make a new one for "
                 "each pass, as in stepkit.EachPass(lambda seed: make_batches(seed))."
             )
-        return f"{self._name} has no batches. Check its files and filters, and that drop_remainder leaves a batch."
+        return f"{self.name} has no batches. Check its files and filters, and that drop_remainder leaves a batch."

@@ -6,7 +6,14 @@ from contextlib import contextmanager
 
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import RunFailed, StepkitError
+
+_WAYS_OUT = {
+    "MaxPool|SelectAndScatter": "set plan to graph, or downsample with a stride",
+    "ResizeNearest": "resize with bilinear interpolation, or with tf.repeat",
+    "CropAndResize": "crop by slicing, and resize with bilinear interpolation",
+    "Bincount": "count with a sum over tf.one_hot",
+}
 
 
 @contextmanager
@@ -18,8 +25,8 @@ def explaining_tensorflow() -> Iterator[None]:
             raise
         raise StepkitError(
             "On several devices an update cannot stand in a branch or a loop on a tensor, nor in a tf.function "
-            "outside the step, nor use gradient_accumulation_steps. Branch with self.every(k), or on a plain "
-            "attribute that start_epoch sets."
+            "outside the step. Branch with self.every(k), or on a plain attribute that start_epoch sets. Under a "
+            "LossScaleOptimizer, replace gradient_accumulation_steps with minimize's micro_batches."
         ) from error
     except tf.errors.AlreadyExistsError as error:
         if not (lock := re.search(r"cache lockfile already exists \('(.*?)'\)", error.message)):
@@ -28,3 +35,28 @@ def explaining_tensorflow() -> Iterator[None]:
             f"The data's cache is locked, as it stays after a kill in the first pass. If no other process is "
             f"filling it, delete {lock[1]} and start again."
         ) from error
+    except tf.errors.ResourceExhaustedError as error:
+        if not (asked := re.search("OOM when .*?(?= by allocator|$)|[Oo]ut of memory.*", error.message, re.MULTILINE)):
+            raise
+        raise RunFailed(
+            f"Out of memory ({asked[0]}). Pass micro_batches=2 or more to minimize for the same update in pieces, "
+            "set precision to mixed_bfloat16 or mixed_float16, or lower the batch size."
+        ) from error
+    except (tf.errors.OpError, LookupError) as error:
+        message = getattr(error, "message", None) or str(error)
+        if isinstance(error, tf.errors.UnimplementedError) and re.search("determinis", message, re.IGNORECASE):
+            raise StepkitError(_without_deterministic_kernel(message)) from error
+        if re.search("CudnnRNNBackprop|use_cudnn", message):
+            raise StepkitError(
+                "cuDNN runs an LSTM or a GRU only on sequences padded on the right, and gives no second derivative, "
+                "as a gradient penalty needs. Build the layer with use_cudnn=False."
+            ) from error
+        raise
+
+
+def _without_deterministic_kernel(message: str) -> str:
+    node = re.search(r"Detected at node (\S+)|\{\{node (\S+?)\}\}|\[Op:(\w+)\]", message)
+    name = next(filter(None, node.groups())) if node else "an op"
+    sentence = re.findall(r"[^\n}]*determinis[^\n]*", message, re.IGNORECASE)[-1].strip()
+    way_out = next((way for op, way in _WAYS_OUT.items() if re.search(op, name + sentence)), "replace that op")
+    return f"With deterministic set, {name} cannot run: {sentence} Leave deterministic off, or {way_out}."

@@ -13,24 +13,29 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.notices import notices
-from stepkit.base.options import Options
+from stepkit.driver.job import Job
 from stepkit.step import devices
+from stepkit.step.numerics import precision
 from stepkit.store.config import as_json, differences
 
 _DEFINING_OPTIONS = ("seed", "steps_per_epoch")
-_CONDITIONS = ("devices", "plan", "threads", "batch_norm", "versions")
+_CONDITIONS = ("devices", "plan", "threads", "batch_norm", "precision", "deterministic", "versions")
 
 
-def facts_of(config: Any, options: Options, strategy: Any, plan: str, source: Path | None) -> dict[str, Any]:
+def facts_of(job: Job, plan: str) -> dict[str, Any]:
+    options, strategy, source = job.options, job.strategy, job.source
     device_names = devices.describe(strategy)
     given = options if isinstance(options.devices, str) else dataclasses.replace(options, devices=device_names)
+    threads = job.team.gather("threads", devices.thread_count())
     return {
-        "config": as_json(config),
+        "config": as_json(job.recipe.config),
         "options": as_json(given),
         "devices": device_names,
         "plan": plan,
-        "threads": devices.thread_count(),
+        "threads": threads if len(set(threads)) > 1 else threads[0],
         "batch_norm": options.batch_norm if strategy.num_replicas_in_sync > 1 else "synced",
+        "precision": precision(),
+        "deterministic": options.deterministic,
         "versions": {
             "stepkit": metadata.version("stepkit"),
             "tensorflow": tf.__version__,
@@ -40,6 +45,11 @@ def facts_of(config: Any, options: Options, strategy: Any, plan: str, source: Pa
         },
         "recipe": source and {"path": str(source.resolve()), "sha256": source_digest(source)},
     }
+
+
+def recorded_threads(facts: dict[str, Any], worker: int) -> int | None:
+    threads = facts.get("threads")
+    return dict(enumerate(threads)).get(worker) if isinstance(threads, list) else threads
 
 
 def source_digest(source: Path) -> str:

@@ -19,15 +19,16 @@ class Evaluation:
         self._steps = job.options.eval_steps
         self._display = job.reporter.display
         self._interrupts = job.interrupts
+        self._team = job.team
 
     def run(self) -> Values | None:
         """The values as `val_<name>`, or None if a signal cut it short."""
-        plan, began = self._plan, time.monotonic()
+        plan, grace_ends = self._plan, time.monotonic() + _GRACE_SECONDS
         plan.done = 0
         with averaged_weights(plan.task.setup.inventory):
             plan.task.reset()
             while not (plan.done == self._steps or plan.stream.current.ended):
-                if self._interrupts.signalled and time.monotonic() - began > _GRACE_SECONDS:
+                if self._interrupts.signal() and self._team.from_chief("the clock", time.monotonic() > grace_ends):
                     return None
                 self._pace.advance(self._steps and self._steps - plan.done)
                 self._show()

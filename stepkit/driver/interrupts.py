@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from stepkit.driver.run import Status
+from stepkit.step.team import Team
 
 PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -19,15 +20,19 @@ class Request(NamedTuple):
 
 class Interrupts:
     def __init__(self, max_seconds: float | None) -> None:
-        self.signalled: Request | None = None
+        self.signalled: Request | None = None  # In this process.
+        self.team = Team()
         self.has_work_to_save = False  # Until then, Ctrl-C leaves at once.
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self._ctrl_c_count = 0
 
+    def signal(self) -> Request | None:
+        """A signal to any worker. All must ask at once, as for `request`."""
+        return self._agreed(self.signalled)
+
     def request(self) -> Request | None:
-        if self.signalled is None and self._deadline is not None and time.monotonic() >= self._deadline:
-            return Request("paused", "max_time")
-        return self.signalled
+        is_late = self._deadline is not None and time.monotonic() >= self._deadline
+        return self._agreed(self.signalled or (Request("paused", "max_time") if is_late else None))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -40,6 +45,10 @@ class Interrupts:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    def _agreed(self, own: Request | None) -> Request | None:
+        first = self.team.first("signals", own)
+        return first and Request(*first)
 
     def _on_signal(self, number: int, _: object) -> None:
         if number != signal.SIGINT:

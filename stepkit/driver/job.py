@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import tensorflow as tf
+
 from stepkit.base.options import Options
 from stepkit.base.recipe import Recipe
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.storage import Storage
 from stepkit.report.reporter import Reporter
+from stepkit.step.team import Team
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,20 @@ class Job:
     recipe: Recipe
     options: Options
     source: Path | None  # The recipe's file, if it came from one.
-    storage: Storage | None
+    strategy: tf.distribute.Strategy
+    team: Team
+    storage: Storage | None  # Only the chief has it.
     reporter: Reporter
     interrupts: Interrupts
 
     @property
     def run_dir(self) -> Path | None:
         return None if self.storage is None else self.storage.path
+
+    @property
+    def is_saved(self) -> bool:
+        return self.options.run_dir is not None
+
+    def wants_activity(self) -> bool:
+        """To show metrics, every worker must take part in reading them."""
+        return self.team.from_chief("the display", self.reporter.display.wants_activity())

@@ -11,6 +11,7 @@ from stepkit.driver.job import Job
 from stepkit.driver.keeper import Keeper
 from stepkit.driver.narrator import Narrator
 from stepkit.driver.progress import Progress
+from stepkit.driver.sharing import following_the_chief
 from stepkit.driver.stepper import Stepper
 from stepkit.driver.trainee import Trainee
 from stepkit.report.grids import grids_of
@@ -73,19 +74,25 @@ class Loop:
         training = self.trainee.training.task.read()
         with self.keeper.saving_on_a_fault():
             validation = {} if self._evaluation is None else self._evaluation.run()
-        return None if validation is None else training | validation | self.trainee.learning_rates()
+        return None if validation is None else training | validation | self.trainee.optimizer_values()
 
     def _call_hooks(self, row: Row) -> None:
         if hooks := self.job.recipe.hooks:
-            before = self.trainee.inventory.parts()
-            with self.keeper.saving_on_a_fault(undo=True), self.trainee.open_to_change("hooks", row["epoch"]):
+            team, before = self.job.team, self.trainee.inventory.parts()
+            with (
+                following_the_chief(team, self.trainee.inventory),
+                self.keeper.saving_on_a_fault(undo=True),
+                self.trainee.open_to_change("hooks", row["epoch"]),
+            ):
                 stop = call_hooks(hooks, self.trainee.record.step, row, self.history, self.job.run_dir)
             if self.job.run_dir is not None and (replaced := self.trainee.inventory.replaced_since(before)):
                 notices.warning(
                     f"A hook has replaced {listing(owner.name for owner in replaced)}, which a resume cannot "
                     "repeat. Assign variables in hooks, and replace models or optimizers in start_epoch."
                 )
-            self.progress.stop_reason = None if stop is None else str(stop.reason)
+            for its_row in reversed(team.gather("the hooks' metrics", row)):  # The chief's value wins.
+                row.update(its_row)
+            self.progress.stop_reason = team.first("the hooks' answer", None if stop is None else str(stop.reason))
             self.keeper.require_finite()
 
     def _add_to_history(self, row: Row) -> None:
@@ -99,5 +106,7 @@ class Loop:
             self.progress.stop_reason = self.progress.stop_reason or self._best.stop_reason()
 
     def _write_samples(self) -> None:
-        if self.job.reporter.records is not None and self.trainee.record.samples is not None:
-            self.job.reporter.records.pictures(grids_of(self.trainee.samples()), self.progress.iteration)
+        if self.job.is_saved and self.trainee.record.samples is not None:
+            samples = self.trainee.samples()  # On every worker, since it may build a model or read a metric.
+            if self.job.reporter.records is not None:
+                self.job.reporter.records.pictures(grids_of(samples), self.progress.iteration)

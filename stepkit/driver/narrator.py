@@ -15,6 +15,7 @@ from stepkit.driver.trainee import Trainee
 from stepkit.report import text
 from stepkit.report.display import Activity
 from stepkit.report.reporter import Reporter
+from stepkit.step.devices import thread_count
 from stepkit.step.updates import distinct, layers_in_module
 
 
@@ -26,14 +27,15 @@ class Narrator:
         self._options = options
         self._measured_length: int | None = None  # Of the last epoch, for data that does not tell its own.
         self._epoch_began = time.monotonic()
-        self._rates = trainee.learning_rates()
+        self._rates = trainee.optimizer_values()
 
     def summary(self, facts: dict[str, Any], run_dir: Path | None) -> None:
         options = self._options
         totals = [(options.epochs, "epoch"), (options.steps, "step")]
         rows = [
-            ("devices", f"{facts['devices']}, {text.counted(facts['threads'], 'thread')}"),
+            ("devices", f"{facts['devices']}, {text.counted(thread_count(), 'thread')}"),
             ("plan", facts["plan"]),
+            *([("precision", facts["precision"])] if facts["precision"] != "float32" else []),
             *((name, self._parameters(name)) for name in self._trainee.record.members("models")),
             ("data", self._data()),
             ("until", " or ".join(text.counted(count, noun) for count, noun in totals if count is not None)),
@@ -42,8 +44,6 @@ class Narrator:
         self._reporter.summary(rows)
 
     def training(self, steps_per_second: float | None) -> None:
-        if not self._reporter.display.wants_activity():
-            return
         progress, left = self._progress, self._steps_left()
         ends = [self._epoch_length(), None if left is None else progress.epoch_steps + left]
         total = min(filter(None, ends), default=None)
@@ -91,7 +91,7 @@ class Narrator:
             )
 
     def _steady(self, values: Values) -> set[str]:
-        """The learning rates that have not changed since the last line. They would only crowd the screen."""
+        """The optimizers' values that have not changed since the last line. They would only crowd the screen."""
         before, self._rates = self._rates, {name: values[name] for name in self._rates if name in values}
         return {name for name, rate in self._rates.items() if rate == before[name]}
 

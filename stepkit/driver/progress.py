@@ -22,6 +22,7 @@ class Progress:
     # What the step was built from, since a run may continue with changes.
     seed: int = 0
     config: Any = None
+    precision: str = "float32"
     recipe_sha256: str | None = None
     rebuilt_in: list[int] = field(default_factory=list)
     # The state of the plans.

@@ -4,22 +4,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.recipe import make_part
 from stepkit.data.stream import Stream
 from stepkit.driver.changes import facts_of, review_changes
 from stepkit.driver.job import Job
+from stepkit.driver.likeness import require_same_data, require_same_job
 from stepkit.driver.progress import Progress, planned_steps
 from stepkit.driver.replay import replay, replay_evaluations
 from stepkit.driver.restoring import AnyRestore, build_and_restore, describe, restore_foreign, restore_own
+from stepkit.driver.sharing import checkpoint_from_chief
 from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
-from stepkit.step import devices
 from stepkit.step.inventory import Inventory
 from stepkit.step.randomness import make_rng
 from stepkit.step.record import record_of
+from stepkit.step.replicas import portion_of
 from stepkit.step.train_step import Provisions, providing
 
 
@@ -33,22 +34,23 @@ class Start:
 
 def start(job: Job) -> Start:
     options, storage = job.options, job.storage
-    recorded = storage.folder.facts if storage else {}
-    strategy = devices.start(options.devices, options.threads, recorded.get("threads"))
     plan = "graph" if options.plan == "auto" else options.plan
-    facts = facts_of(job.recipe.config, options, strategy, plan, job.source)
+    facts = facts_of(job, plan)
+    require_same_job(job.team, facts, job.strategy.num_replicas_in_sync)
     saved = storage.last_checkpoint() if storage else None
-    progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
     if storage and saved:
-        review_changes(recorded, facts, storage.path, allowed=options.allow_changes)
+        review_changes(storage.folder.facts, facts, storage.path, allowed=options.allow_changes)
+    saved = checkpoint_from_chief(job.team, saved)
+    progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
     progress.seed, progress.config, progress.plan = options.seed, facts["config"], plan
+    progress.precision = facts["precision"]
     progress.recipe_sha256 = facts["recipe"] and facts["recipe"]["sha256"]
 
     data, eval_data = _open_data(job, progress)
     if not progress.iteration:
         planned = planned_steps(options, options.steps_per_epoch or data.current.length)
         progress.total_steps = None if planned is None else max(1, planned)  # Schedules refuse a length of 0.
-    trainee = Trainee(_build_step(job, strategy, progress), plan, data, eval_data)
+    trainee = Trainee(_build_step(job, progress), plan, data, eval_data)
     trainee.resume_from(progress)
 
     restore: AnyRestore | None
@@ -66,14 +68,16 @@ def _seeded_part(job: Job, name: str) -> Any:
 
 
 def _open_data(job: Job, progress: Progress) -> tuple[Stream, Stream | None]:
-    options, eval_data = job.options, None
-    data = Stream(_seeded_part(job, "data"), options.seed, for_training=True)
+    options, portion, eval_data = job.options, portion_of(job.strategy), None
+    data = Stream(_seeded_part(job, "data"), options.seed, portion, for_training=True)
+    require_same_data(job.team, data)
     if progress.iteration and not progress.is_over(options):
         replay(job, data, progress)
     if options.steps_per_epoch is None and options.steps is None and options.epochs != 0:
         data.require_an_end("Set steps_per_epoch, or steps for the whole run.")
     if job.recipe.eval_data is not None:
-        eval_data = Stream(_seeded_part(job, "eval_data"), options.seed, for_training=False)
+        eval_data = Stream(_seeded_part(job, "eval_data"), options.seed, portion, for_training=False)
+        require_same_data(job.team, eval_data)
         if options.eval_steps is None:
             eval_data.require_an_end("Set eval_steps to the number of batches to evaluate.")
         if not progress.is_over(options):
@@ -81,8 +85,8 @@ def _open_data(job: Job, progress: Progress) -> tuple[Stream, Stream | None]:
     return data, eval_data
 
 
-def _build_step(job: Job, strategy: tf.distribute.Strategy, progress: Progress) -> Setup:
-    options = job.options
+def _build_step(job: Job, progress: Progress) -> Setup:
+    options, strategy = job.options, job.strategy
     with providing(Provisions(progress.total_steps, make_rng(strategy, options.seed))), strategy.scope():
         record = record_of(_seeded_part(job, "step"))
     if not record.counts_itself:
@@ -94,7 +98,7 @@ def _build_step(job: Job, strategy: tf.distribute.Strategy, progress: Progress) 
                 f"The optimizer '{key.owner.name}' was made for other devices than this run's. Create models and "
                 "optimizers inside the recipe's step, which stepkit calls in the strategy's scope."
             )
-    return Setup(inventory, strategy, options.seed, options.batch_norm == "synced", is_saved=job.storage is not None)
+    return Setup(inventory, strategy, options.seed, options.batch_norm == "synced", job.is_saved, job.team)
 
 
 def _enter_epoch(job: Job, trainee: Trainee, progress: Progress, restore: AnyRestore | None) -> list[str]:

@@ -17,7 +17,7 @@ class Stepper:
         self._progress = progress
         self._keeper = keeper
         self._narrator = narrator
-        self._logs = Cadence(parse_interval("log_every", job.options.log_every))
+        self._logs = Cadence(parse_interval("log_every", job.options.log_every), job.team)
 
     def train_epoch(self) -> None:
         """Until the epoch's last step, the run's last step, or a request to leave."""
@@ -28,7 +28,7 @@ class Stepper:
             if progress.epoch_is_trained:  # The end of the epoch logs and saves.
                 return
             if self._logs.is_due(progress.iteration):
-                self._narrator.log_point(self._trainee.training.task.read() | self._trainee.learning_rates())
+                self._narrator.log_point(self._trainee.training.task.read() | self._trainee.optimizer_values())
                 self._logs.restart()
             if progress.is_over(self._job.options) or self._job.interrupts.request():
                 return
@@ -48,4 +48,5 @@ class Stepper:
         pass_has_ended = self._trainee.training.stream.current.ended
         progress.epoch_is_trained = pass_has_ended if length is None else progress.epoch_steps >= length
         self._keeper.watch()
-        self._narrator.training(self.pace.steps_per_second)
+        if self._job.wants_activity():
+            self._narrator.training(self.pace.steps_per_second)

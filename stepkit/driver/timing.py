@@ -4,6 +4,7 @@ import time
 
 from stepkit.base.spans import Interval
 from stepkit.plans.plan import Plan
+from stepkit.step.team import Team
 
 _CALL_SECONDS = 0.3  # The display and signals wait for a call to end.
 _GROWTH = 4
@@ -25,8 +26,8 @@ class Pace:
 
     def advance(self, *limits: int | None) -> int:
         """One call, of no more steps than any limit."""
-        if self._plan.is_cold:  # The step may be another one now, and far slower.
-            self._length = 1
+        # After a change the step may be far slower. A worker can only go as far as all the others.
+        self._length = min(self._plan.task.setup.team.gather("a call", 1 if self._plan.is_cold else self._length))
         began, traces = time.perf_counter(), self._plan.traces
         steps = self._plan.advance(min([self._length, *(limit for limit in limits if limit is not None)]))
         self._plan.task.sums.read()  # Waits for the device.
@@ -43,7 +44,8 @@ class Pace:
 class Cadence:
     """Comes due at each multiple of some steps, or when some time has passed."""
 
-    def __init__(self, interval: Interval) -> None:
+    def __init__(self, interval: Interval, team: Team) -> None:
+        self._team = team
         self._interval = interval
         self.restart()
 
@@ -57,4 +59,5 @@ class Cadence:
     def is_due(self, iteration: int) -> bool:
         if self._interval.steps is not None:
             return iteration % self._interval.steps == 0
-        return self._interval.seconds is not None and time.monotonic() - self._since >= self._interval.seconds
+        seconds = self._interval.seconds
+        return seconds is not None and self._team.from_chief("the clock", time.monotonic() - self._since >= seconds)

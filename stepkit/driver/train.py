@@ -1,14 +1,18 @@
 """`stepkit.train`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.notices import notices
-from stepkit.base.options import override
+from stepkit.base.options import Options, override
 from stepkit.base.recipe import Recipe
 from stepkit.base.spans import parse_duration
 from stepkit.driver.advice import explaining_tensorflow
+from stepkit.driver.changes import recorded_threads
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
@@ -16,7 +20,12 @@ from stepkit.driver.run import Run, Status
 from stepkit.driver.start import start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
-from stepkit.step.devices import keeping_the_precision_policy
+from stepkit.step import devices
+from stepkit.step.cluster import Cluster, find_cluster
+from stepkit.step.numerics import computing_with
+from stepkit.step.team import Team
+from stepkit.step.workers import Workers
+from stepkit.store.folder import glance_at_facts
 from stepkit.store.history import read_history, write_history
 
 
@@ -33,25 +42,38 @@ def train(recipe: Recipe, **options: Any) -> Run:
 def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
     options = override(recipe.options, **changes)
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
+    cluster = find_cluster(options.devices)
+    is_chief = cluster is None or cluster.index == 0
     with (
         interrupts.listening(),
-        keeping_the_precision_policy(),
-        open_storage(options, keep_is_given="keep" in changes) as storage,
-        reporting(recipe.loggers, debugging=options.plan == "eager") as reporter,
+        computing_with(options.precision, deterministic=options.deterministic),
+        reporting(recipe.loggers, debugging=options.plan == "eager", is_chief=is_chief) as reporter,
     ):
-        try:
-            with explaining_tensorflow():
-                return _run(Job(recipe, options, source, storage, reporter, interrupts))
-        except BaseException as error:
-            reporter.failure(error)
-            raise
+        strategy, team = _start_devices(options, cluster)
+        interrupts.team = team
+        with (
+            team.working(),
+            open_storage(options, keep_is_given="keep" in changes) if is_chief else nullcontext() as storage,
+            reporter.logging_failure(),
+            team.explaining(),
+            explaining_tensorflow(),
+        ):
+            return _run(Job(recipe, options, source, strategy, team, storage, reporter, interrupts))
+
+
+def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distribute.Strategy, Team]:
+    recorded = {} if options.fresh else glance_at_facts(options.run_dir)
+    patience = parse_duration("peer_timeout", options.peer_timeout) or 0
+    usual_threads = recorded_threads(recorded, cluster.index if cluster else 0)
+    strategy = devices.start(options.devices, options.threads, usual_threads, cluster, patience)
+    return strategy, Team() if cluster is None else Workers(cluster, strategy, patience)
 
 
 def _run(job: Job) -> Run:
     loop = _open_loop(job)
     has_work = not loop.progress.is_over(job.options)
     job.interrupts.has_work_to_save = True
-    request = (job.interrupts.signalled or loop.run()) if has_work else None
+    request = (job.interrupts.signal() or loop.run()) if has_work else None
     if not has_work and job.options.init_from is not None and not loop.progress.iteration:
         loop.keeper.save()  # So that the run holds what it was started from.
     status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
@@ -72,6 +94,7 @@ def _open_loop(job: Job) -> Loop:
         history = read_history(job.storage.path, progress.epochs)
         write_history(job.storage.path, history)
         job.storage.saver.prepare(started.trainee.inventory)
+    history = job.team.from_chief("the history", history)
     # An epoch that awaits its evaluation has not reported its last step.
     job.reporter.begin_records(job.run_dir, kept_through=progress.iteration - progress.epoch_is_trained)
     loop = Loop(job, started.trainee, progress, history)

@@ -12,6 +12,7 @@ from stepkit.base.errors import StepkitError
 from stepkit.data.specs import encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.progress import Progress
+from stepkit.driver.sharing import following_the_chief
 from stepkit.plans.eager import EagerPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
@@ -20,6 +21,7 @@ from stepkit.step import upstream
 from stepkit.step.averaging import averaged_weights
 from stepkit.step.health import Health
 from stepkit.step.inventory import Owner
+from stepkit.step.loss_scale import scaling_values
 from stepkit.step.randomness import OwnRandomness, Seeder
 from stepkit.step.settings import Settings
 
@@ -35,6 +37,7 @@ class Trainee:
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self._seed = setup.seed
         self._strategy = setup.strategy
+        self._team = setup.team
         self._sample_seeder = Seeder(setup.inventory, setup.strategy, setup.seed, "samples")
         self.training = PLANS[plan](Task(setup, "train", record.train), data)
         self.evaluation = None
@@ -52,21 +55,26 @@ class Trainee:
         progress.position = self.training.stream.position()
         progress.rebuilt_in = list(self.rebuilt_in)
         progress.sums = self.training.task.sums.saved()
-        progress.specs = {plan.task.name: list(map(encode_spec, plan.specs.known)) for plan in self.plans}
+        specs = {self._name_of(plan): list(map(encode_spec, plan.specs.known)) for plan in self.plans}
+        progress.specs = {name: known for each in self._team.gather("shapes", specs) for name, known in each.items()}
 
     def resume_from(self, progress: Progress) -> None:
         self.rebuilt_in = list(progress.rebuilt_in)
         self.training.done = progress.iteration
         self.training.task.sums.resume(progress.sums)
         for plan in self.plans:
-            plan.specs.resume(progress.specs.get(plan.task.name, []), plan.stream.current.spec())
+            plan.specs.resume(progress.specs.get(self._name_of(plan), []), plan.stream.current.spec())
 
     def start_epoch(self, number: int) -> set[Owner]:
         """Gives what it replaced."""
         if self.record.start_epoch is None:
             return set()
         before = self.inventory.parts()
-        with self.open_to_change("start_epoch", number), self._strategy.scope():
+        with (
+            following_the_chief(self._team, self.inventory),
+            self.open_to_change("start_epoch", number),
+            self._strategy.scope(),
+        ):
             self.record.start_epoch(number)
         replaced = self.inventory.replaced_since(before)
         if (replaced or self.inventory.parts().keys() != before.keys()) and number not in self.rebuilt_in:
@@ -101,9 +109,13 @@ class Trainee:
         self.inventory.refresh()
         return samples
 
-    def learning_rates(self) -> Values:
-        optimizers = self.record.members("optimizers").items()
-        return {f"{name}_lr": float(tf.convert_to_tensor(each.learning_rate)) for name, each in optimizers}
+    def optimizer_values(self) -> Values:
+        """Each one's learning rate, and under float16 its loss scale and skipped steps."""
+        values: Values = {}
+        for name, optimizer in self.record.members("optimizers").items():
+            own = {"lr": float(tf.convert_to_tensor(optimizer.learning_rate)), **scaling_values(optimizer)}
+            values.update((f"{name}_{what}", value) for what, value in own.items())
+        return values
 
     def fixed_rates(self) -> Values:
         """The learning rates that are numbers, not schedules."""
@@ -112,3 +124,7 @@ class Trainee:
         }
         sources = {name: upstream.learning_rate_source(each) for name, each in rates.items()}
         return {name: float(each.numpy()) for name, each in sources.items() if isinstance(each, keras.Variable)}
+
+    def _name_of(self, plan: Plan) -> str:
+        """Where each worker loads its own rows, each has its own shapes."""
+        return plan.task.name + (f":{self._team.index}" if plan.task.gets_own_rows and self._team.index else "")

@@ -16,17 +16,17 @@ from stepkit.step.randomness import OwnRandomness
 class EagerPlan(Plan):
     def build(self, *, thoroughly: bool = False) -> None:
         # Tracing would trip over the very code that this plan is for, so it runs real steps and undoes them.
-        self.task.take_stock()
+        self.task.setup.inventory.refresh()
         self.specs.index_for(self.stream.current.spec())
         models = self.task.record.members("models").values()
         if thoroughly or not all(getattr(model, "built", True) for model in models):
             with OwnRandomness(self.task.setup.seed, self.task.name, self.done):
                 explore(self._rehearse)
-            self.task.take_stock()
+            self.task.setup.inventory.refresh()
 
     def advance(self, n: int) -> int:
         steps = super().advance(n)
-        self.task.take_stock()
+        self.task.setup.inventory.refresh()
         return steps
 
     def _run_some(self, limit: int) -> int:

@@ -32,10 +32,9 @@ class TracedStep:
         self._task = task
         # TensorFlow's optimiser fills the screen with warnings about a share that it knows to be empty.
         self._spec = with_few_rows_open(spec, task.setup.strategy.num_replicas_in_sync)
-        task.take_stock()
+        task.setup.inventory.refresh()
         self._tree = explore(self._trace)
-        if task.take_stock():
-            self._tree = explore(self._trace)
+        task.setup.inventory.refresh()
         functions = [variant.function for variant in leaves(self._tree)]
         self._used = {id(variable) for function in functions for variable in function.variables}
         audit(task, functions)

@@ -16,6 +16,10 @@ _COUNT = tf.TensorSpec([], tf.int32)
 _TOTALS = tf.TensorSpec([None, 2], tf.float64)
 
 
+def traced(function: Any, *signature: Any) -> Any:
+    return function.get_concrete_function(*signature)
+
+
 def over_block(spec: Any, step_from: StepFrom) -> Callable[[Block, int, tf.Tensor], tf.Tensor]:
     stacked = [tf.TensorSpec(tf.TensorShape([None]).concatenate(each.shape), each.dtype) for each in components(spec)]
 
@@ -29,11 +33,11 @@ def over_block(spec: Any, step_from: StepFrom) -> Callable[[Block, int, tf.Tenso
 
         return tf.while_loop(lambda index, _: index < steps, body, (0, totals), parallel_iterations=1)[1]
 
-    traced = loop.get_concrete_function()
+    concrete = traced(loop)
 
     def run(block: Block, start: int, totals: tf.Tensor) -> tf.Tensor:
         stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)]
-        return traced(stacks, tf.constant(start, tf.int64), tf.constant(block.steps), totals)
+        return concrete(stacks, tf.constant(start, tf.int64), tf.constant(block.steps), totals)
 
     return run
 

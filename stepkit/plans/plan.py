@@ -13,6 +13,7 @@ class Plan(ABC):
     def __init__(self, task: Task, stream: Stream) -> None:
         self.task = task
         self.stream = stream
+        task.gets_own_rows = stream.current.holds_own_rows
         self.specs = Specs()
         self.done = 0  # Steps so far. It seeds the draws and answers `every`.
         self.traces = 0  # How often a call has had to trace.

@@ -21,7 +21,7 @@ def parts_of(logs: Mapping[Any, Any], rows: Any, prefix: str = "") -> Parts:
             parts.update(parts_of(value, rows, f"{name}/"))
             continue
         for index, term in enumerate([] if value is None else terms_of(value)):
-            pair = tf.cast(tf.stack(sum_and_weight(name, term, rows)), tf.float64)
+            pair = tf.stack([tf.cast(number, tf.float64) for number in sum_and_weight(name, term, rows)])
             if is_bare_scalar(name, term) and tf.distribute.get_strategy().num_replicas_in_sync > 1:
                 is_mean_of_nothing = tf.equal(rows, 0) & tf.math.is_nan(pair[0])
                 pair = tf.where(is_mean_of_nothing, tf.zeros_like(pair), pair)

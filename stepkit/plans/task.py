@@ -1,10 +1,10 @@
 """Training or evaluation: one of the step's methods, and all that surrounds a single call of it."""
 
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from stepkit.base.epoch import ROW_KEYS, Values
@@ -13,13 +13,14 @@ from stepkit.base.notices import notices
 from stepkit.plans.metrics import Metrics
 from stepkit.plans.sums import Slot, Sums, parts_of
 from stepkit.plans.variants import Answer
-from stepkit.step.functions import helpers_inlined, inlined
+from stepkit.step.batch_norm import batch_statistics
+from stepkit.step.functions import helpers_inlined, inlined, unconverted
 from stepkit.step.inventory import Inventory
+from stepkit.step.optimizing import summing_first
 from stepkit.step.randomness import Seeder
 from stepkit.step.replicas import row_count, split
+from stepkit.step.team import Team
 from stepkit.step.train_step import answering_every, refuse_every
-
-_unconverted = tf.autograph.experimental.do_not_convert
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Setup:
     seed: int
     syncs_batch_norm: bool = True
     is_saved: bool = False
+    team: Team = field(default_factory=Team)
 
 
 class Task:
@@ -41,19 +43,22 @@ class Task:
         self.record = setup.inventory.record
         self.sums = Sums()
         self.metrics = Metrics(self.record)
+        self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
         self._method = method
         self.seeder = Seeder(setup.inventory, setup.strategy, setup.seed, name)
 
     def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
-        self.setup.strategy.run(_unconverted(lambda: self.seeder.reseed(counter, used)))
+        self.setup.strategy.run(unconverted(lambda: self.seeder.reseed(counter, used)))
 
     def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
         """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
         strategy = self.setup.strategy
+        is_split = strategy.num_replicas_in_sync > 1
         slots: list[Slot] = []
 
         def on_replica(share: Any) -> tf.Tensor:
-            with self.seeder.serving_unseeded_draws():
+            statistics = batch_statistics(synced=self.setup.syncs_batch_norm) if is_split else nullcontext()
+            with self.seeder.serving_unseeded_draws(), statistics:
                 logs = self._checked(inlined(self._method)(share))
             parts = parts_of(logs, row_count(share))
             slots[:] = parts
@@ -63,27 +68,19 @@ class Task:
         with (
             answering_every(self.record.step, answer),
             helpers_inlined(self.record.step),
+            summing_first(self.setup.inventory.optimizers.values()),
             self.metrics.watching(),
         ):
-            pairs = strategy.run(_unconverted(on_replica), args=(split(strategy, batch),))
-        if slots and strategy.num_replicas_in_sync > 1:
+            pairs = strategy.run(
+                unconverted(on_replica), args=(split(strategy, batch, is_own_rows=self.gets_own_rows),)
+            )
+        if slots and is_split:
             pairs = strategy.reduce("SUM", pairs, axis=None)
         return self.sums.reserve(slots), strategy.experimental_local_results(pairs)[0]
 
     def count_step(self) -> None:
         if self.is_training and not self.record.counts_itself:
             self.record.iteration.assign_add(tf.constant(1, self.record.iteration.dtype), read_value=False)
-
-    def take_stock(self) -> bool:
-        """After code that may have built something. True if a trace made before now is stale."""
-        self.setup.inventory.refresh()
-        if self.setup.strategy.num_replicas_in_sync == 1 or not self.setup.syncs_batch_norm:
-            return False
-        layers = self.setup.inventory.layers.values()
-        local = [each for each in layers if isinstance(each, keras.layers.BatchNormalization) and not each.synchronized]
-        for layer in local:
-            layer.synchronized = True
-        return bool(local)
 
     def read(self) -> Values:
         # The metric wins a name, since a step may also return its running result.

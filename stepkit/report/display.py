@@ -59,6 +59,16 @@ class PlainDisplay:
         pass
 
 
+class SilentDisplay(PlainDisplay):
+    """For every worker but the chief."""
+
+    def line(self, line: str) -> None:
+        pass
+
+    def warning(self, message: str) -> None:
+        pass
+
+
 def _print(line: str, stream: TextIO) -> None:
     with suppress(BrokenPipeError):  # Ctrl-C ends the `tee` behind us first, and the run has yet to save.
         print(line, file=stream, flush=True)

@@ -9,7 +9,7 @@ from stepkit.base.epoch import Logger, Values
 from stepkit.base.errors import RunFailed
 from stepkit.base.notices import notices
 from stepkit.report import text
-from stepkit.report.display import PlainDisplay
+from stepkit.report.display import PlainDisplay, SilentDisplay
 from stepkit.report.log_file import stamped
 from stepkit.report.records import Records
 from stepkit.report.terminal import open_display
@@ -49,10 +49,15 @@ class Reporter(logging.Handler):
         self.display.result(title, {name: value for name, value in values.items() if name not in unshown}, note)
         self._log("  ".join(filter(None, [title, text.joined(values), note])))
 
-    def failure(self, error: BaseException) -> None:
+    @contextmanager
+    def logging_failure(self) -> Iterator[None]:
         """For the log only: whoever catches the error shows it."""
-        with suppress(RunFailed):  # The disk may be the cause.
-            self._log(text.printable(f"Ended by {type(error).__name__}: {error}"))
+        try:
+            yield
+        except BaseException as error:
+            with suppress(RunFailed):  # The disk may be the cause.
+                self._log(text.printable(f"Ended by {type(error).__name__}: {error}"))
+            raise
 
     def emit(self, record: logging.LogRecord) -> None:
         message = text.printable(record.getMessage())
@@ -72,8 +77,8 @@ class Reporter(logging.Handler):
 
 
 @contextmanager
-def reporting(loggers: Sequence[Logger], *, debugging: bool) -> Iterator[Reporter]:
-    reporter = Reporter(open_display(debugging=debugging), loggers)
+def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool) -> Iterator[Reporter]:
+    reporter = Reporter(open_display(debugging=debugging), loggers) if is_chief else Reporter(SilentDisplay(), ())
     before = (notices.handlers, notices.propagate, notices.level)
     notices.handlers, notices.propagate = [reporter], False
     notices.setLevel(logging.INFO)

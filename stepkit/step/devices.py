@@ -2,28 +2,36 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.quiet import quiet_start
+from stepkit.base.notices import notices
+from stepkit.base.quiet import gpu_expected, quiet_start
 from stepkit.step import upstream
+from stepkit.step.cluster import Cluster, connect
 
 _TOO_LATE = (
     "TensorFlow fixes that at its first tensor, model or dataset. Make those inside the recipe's step and "
     "data functions, not at the top of the file, and start a new process."
 )
+_GPU_FIX = "Check nvidia-smi and CUDA_VISIBLE_DEVICES and install stepkit's cuda extra, or set devices to cpu."
+
+_connected: dict[tuple[str, ...], tf.distribute.Strategy] = {}  # A process joins a cluster once.
 
 
-def start(devices: Any, threads: int | None, usual_threads: int | None = None) -> tf.distribute.Strategy:
+def start(
+    devices: Any,
+    threads: int | None,
+    usual_threads: int | None = None,
+    cluster: Cluster | None = None,
+    patience: float = 0,
+) -> tf.distribute.Strategy:
     """The strategy for `devices`. `threads` is a demand; `usual_threads` yields if TensorFlow has started."""
     if keras.backend.backend() != "tensorflow":
         raise StepkitError(f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
-    _require_one_machine(devices)
     with quiet_start():
         gpus = tf.config.get_visible_devices("GPU")
     if not upstream.runtime_has_started():
@@ -33,18 +41,14 @@ def start(devices: Any, threads: int | None, usual_threads: int | None = None) -
             f"threads is {threads}, but TensorFlow has already started with {thread_count()}. {_TOO_LATE}"
         )
     if isinstance(devices, tf.distribute.Strategy):
-        return devices
-    return _strategy_on(_device_names(str(devices).lower().replace(" ", ""), len(gpus)), has_gpu=bool(gpus))
-
-
-@contextmanager
-def keeping_the_precision_policy() -> Iterator[None]:
-    """A recipe may set Keras's global policy, which must not outlast it."""
-    policy = keras.config.dtype_policy()
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(policy)
+        return _supported(devices)
+    asked = str(devices).lower().replace(" ", "")
+    if cluster is not None:
+        return _across_workers(cluster, asked, gpus, patience)
+    kind, indices = _parse(asked, _gpu_count(gpus))
+    if kind == "cpu":
+        _provide_cpus(len(indices))
+    return _strategy_on([f"/{kind}:{index}" for index in indices], has_gpu=bool(gpus))
 
 
 def thread_count() -> int:
@@ -54,21 +58,22 @@ def thread_count() -> int:
 
 
 def describe(strategy: tf.distribute.Strategy) -> str:
-    """The devices as the `devices` option would name them."""
+    """The devices as the `devices` option would name them, and the number of workers if there are several."""
     if strategy is tf.distribute.get_strategy():
         return "gpu:0" if tf.config.get_visible_devices("GPU") else "cpu"
     specs = [tf.DeviceSpec.from_string(name) for name in strategy.extended.worker_devices]
     if specs[0].device_type == "CPU":
-        return "cpu" if len(specs) == 1 else f"cpu:{len(specs)}"
-    return f"{specs[0].device_type.lower()}:{','.join(str(spec.device_index) for spec in specs)}"
+        local = "cpu" if len(specs) == 1 else f"cpu:{len(specs)}"
+    else:
+        local = f"{specs[0].device_type.lower()}:{','.join(str(spec.device_index) for spec in specs)}"
+    workers = strategy.num_replicas_in_sync // len(specs)
+    return local if workers == 1 else f"{local} on each of {workers} workers"
 
 
-def _require_one_machine(devices: Any) -> None:
-    """Each worker would train by itself, and all would write to one folder."""
-    cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec().as_dict()
-    is_multi_worker = isinstance(devices, tf.distribute.MultiWorkerMirroredStrategy)
-    if is_multi_worker or sum(map(len, cluster.values())) > 1:
-        raise StepkitError("stepkit trains on one machine. Unset TF_CONFIG, and choose this machine's devices.")
+def _supported(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        raise StepkitError("A parameter server updates out of step, so no run repeats. Name the workers in TF_CONFIG.")
+    return strategy
 
 
 def _configure(gpus: list[Any], threads: int | None) -> None:
@@ -80,38 +85,39 @@ def _configure(gpus: list[Any], threads: int | None) -> None:
             tf.config.experimental.set_memory_growth(gpu, True)
 
 
-def _device_names(devices: str, gpu_count: int) -> list[str]:
+def _gpu_count(gpus: list[Any]) -> int:
+    """Of logical devices. To list those would start TensorFlow."""
+    return sum(len(tf.config.get_logical_device_configuration(gpu) or [gpu]) for gpu in gpus)
+
+
+def _parse(devices: str, gpu_count: int) -> tuple[str, list[int]]:
+    if devices == "auto" and not gpu_count and gpu_expected():
+        notices.warning(f"This machine has a GPU that TensorFlow cannot use, so the run is on the CPU. {_GPU_FIX}")
     if devices == "cpu" or (devices == "auto" and not gpu_count):
-        return _cpus(1)
-    if devices in ("auto", "gpu"):
-        return _gpus(list(range(gpu_count or 1)))
+        return "cpu", [0]
     if match := re.fullmatch(r"cpu:([1-9]\d*)", devices):
-        return _cpus(int(match[1]))
-    if re.fullmatch(r"gpu:\d+(,\d+)*", devices):
-        return _gpus(sorted({int(index) for index in devices.removeprefix("gpu:").split(",")}))
-    raise StepkitError(f"devices is '{devices}'. Give auto, cpu, cpu:2 (that many logical devices), gpu:0 or gpu:0,1.")
+        return "cpu", list(range(int(match[1])))
+    if devices in ("auto", "gpu"):
+        indices = list(range(gpu_count or 1))
+    elif re.fullmatch(r"gpu:\d+(,\d+)*", devices):
+        indices = sorted({int(index) for index in devices.removeprefix("gpu:").split(",")})
+    else:
+        raise StepkitError(
+            f"devices is '{devices}'. Give auto, cpu, cpu:2 (that many logical devices), gpu:0 or gpu:0,1."
+        )
+    if indices[-1] >= gpu_count:
+        raise StepkitError(f"There is no gpu:{indices[-1]}: TensorFlow sees {gpu_count} GPUs. {_GPU_FIX}")
+    return "gpu", indices
 
 
-def _cpus(count: int) -> list[str]:
+def _provide_cpus(count: int) -> None:
     cpu = tf.config.list_physical_devices("CPU")[0]
     present = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
-    if count > present:
-        if upstream.runtime_has_started():
-            raise StepkitError(
-                f"devices is cpu:{count}, but TensorFlow has already started with {present}. {_TOO_LATE}"
-            )
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
-    return [f"/cpu:{index}" for index in range(count)]
-
-
-def _gpus(indices: list[int]) -> list[str]:
-    present = len(tf.config.list_logical_devices("GPU")) if tf.config.get_visible_devices("GPU") else 0
-    if indices[-1] >= present:
-        raise StepkitError(
-            f"There is no gpu:{indices[-1]}: TensorFlow sees {present} GPUs. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES and install stepkit's cuda extra, or set devices to cpu."
-        )
-    return [f"/gpu:{index}" for index in indices]
+    if count <= present:
+        return
+    if upstream.runtime_has_started():
+        raise StepkitError(f"devices is cpu:{count}, but TensorFlow has already started with {present}. {_TOO_LATE}")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
 
 
 def _strategy_on(names: list[str], *, has_gpu: bool) -> tf.distribute.Strategy:
@@ -122,3 +128,17 @@ def _strategy_on(names: list[str], *, has_gpu: bool) -> tf.distribute.Strategy:
     # On CPUs the default collectives clash with those of an earlier strategy in the same process.
     reduction = tf.distribute.ReductionToOneDevice() if names[0].startswith("/cpu") else None
     return tf.distribute.MirroredStrategy(names, cross_device_ops=reduction)
+
+
+def _across_workers(cluster: Cluster, devices: str, gpus: list[Any], patience: float) -> tf.distribute.Strategy:
+    """That strategy takes every visible GPU, or else one CPU."""
+    key = (devices, *cluster.addresses)
+    if key not in _connected:
+        kind, indices = _parse(devices, len(gpus))
+        if kind == "cpu" and len(indices) > 1:
+            raise StepkitError(f"devices is {devices}, but a worker has one CPU device. Give cpu, or add workers.")
+        if upstream.runtime_has_started():
+            raise StepkitError(f"TF_CONFIG names workers, but TensorFlow has already started without them. {_TOO_LATE}")
+        tf.config.set_visible_devices([gpus[index] for index in indices] if kind == "gpu" else [], "GPU")
+        _connected[key] = connect(cluster, patience)
+    return _connected[key]

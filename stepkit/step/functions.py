@@ -3,11 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from stepkit.step import upstream
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def unconverted(function: Function) -> Function:
+    """For stepkit's own functions, where AutoGraph would reach them from the user's code or from a strategy."""
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:

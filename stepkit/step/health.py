@@ -1,8 +1,9 @@
-"""Finds weights that training has turned non-finite."""
+"""Finds weights that training has turned non-finite, and optimizers that no longer update."""
 
 import tensorflow as tf
 
 from stepkit.step.inventory import Inventory, Key
+from stepkit.step.loss_scale import SKIP_LIMIT, scaling_of
 
 
 class Health:
@@ -19,6 +20,12 @@ class Health:
     def first_bad(self) -> Key | None:
         weights = self._weights().items()
         return next((key for key, each in weights if self._began_finite.get(key, True) and not _is_finite(each)), None)
+
+    def first_stalled(self) -> str | None:
+        for key, optimizer in self._inventory.optimizers.items():
+            if (scaling := scaling_of(optimizer)) is not None and scaling.in_a_row.numpy() >= SKIP_LIMIT:
+                return key.owner.name
+        return None
 
     def _weights(self) -> dict[Key, tf.Variable]:
         return {

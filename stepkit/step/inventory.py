@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from stepkit.step import upstream
 from stepkit.step.record import StepRecord
 from stepkit.step.walk import VARIABLE_TYPES, walk
 
@@ -121,6 +122,13 @@ def backing(variable: Any) -> tf.Variable:
 def replica_parts(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     """The variable's copy on each local replica."""
     return tuple(variable.values) if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
+def per_replica_keys(inventory: Inventory) -> set[Key]:
+    """The variables that may differ between replicas: all but the optimizers' own, and those that they train."""
+    trained = {id(backing(each)) for one in inventory.optimizers.values() for each in upstream.trained_variables(one)}
+    variables = inventory.variables.items()
+    return {key for key, variable in variables if key.owner.kind != "optimizers" and id(variable) not in trained}
 
 
 def snapshot(inventory: Inventory) -> Callable[[], None]:

@@ -1,52 +1,90 @@
 """`minimize`: one forward pass, the gradient of each loss over the global batch, then every update."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
 from stepkit.base.notices import notices
 from stepkit.step import upstream
-from stepkit.step.functions import inlined
-from stepkit.step.gradients import apply_gradients
-from stepkit.step.objective import Objective, warn_of_unclaimed
-from stepkit.step.replicas import row_count
+from stepkit.step.batch_norm import batch_statistics
+from stepkit.step.functions import inlined, unconverted
+from stepkit.step.gradients import without_repeated_rows
+from stepkit.step.micro_batches import joined, pieces_of
+from stepkit.step.objective import Objective, Piece, warn_of_unclaimed
+from stepkit.step.optimizing import apply_summed
+from stepkit.step.replicas import row_count, sum_over_replicas
 from stepkit.step.terms import is_bare_scalar, terms_of
 from stepkit.step.updates import Update, distinct, parse_updates
 
 Outputs = TypeVar("Outputs", bound=Mapping[str, Any])
 
 
-@tf.autograph.experimental.do_not_convert
-def minimize(forward: Callable[[Any], Outputs], batch: Any, updates: Mapping[str, tuple[Any, Any]]) -> Outputs:
+@unconverted
+def minimize(
+    forward: Callable[[Any], Outputs], batch: Any, updates: Mapping[str, tuple[Any, Any]], *, micro_batches: int = 1
+) -> Outputs:
     """Calls `forward(batch)` once under a tape, applies `updates`, and returns what `forward` gave.
 
     `forward` returns a dict of per-example values. `updates` maps some of its keys to `(what, optimizer)`,
     where `what` is a model, a variable or a list of them. All gradients are taken before any is applied.
     A loss is a `[batch, ...]` tensor, a `Weighted`, a `Mean`, or a list of those, which are added. The
     updated models' regularisers and `add_loss` terms are added for you.
+
+    With `micro_batches`, `forward` is called on that many pieces in turn, for the same update in less memory.
     """
-    parsed = parse_updates(updates)
-    with tf.GradientTape(persistent=True) as tape:
-        with upstream.collecting_added_losses() as added:
-            outputs = inlined(forward)(batch)
-        losses = {update.loss_name: _loss_terms(outputs, update.loss_name) for update in parsed}
-        active = [update for update in parsed if update.variables()]  # The rest are frozen for now.
-        objectives = [
-            Objective([update for update in parsed if update.optimizer is optimizer])
-            for optimizer in distinct(update.optimizer for update in active)
-        ]
-        penalised: set[int] = set()
-        for objective in objectives:
-            objective.add_losses(losses, added, row_count(batch))
-            objective.add_penalties(penalised)
-    warn_of_unclaimed(added, objectives, tape)
-    _warn_of_overlooked(parsed)
-    gradients = [objective.gradients(tape) for objective in objectives]
-    for objective, its_gradients in zip(objectives, gradients, strict=True):
-        apply_gradients(objective.optimizer, its_gradients, objective.variables)
+    passes = _Passes(inlined(forward), parse_updates(updates))
+    pieces = pieces_of(batch, micro_batches)
+    if len(pieces) == 1:
+        outputs = passes.run(batch, whole_rows=None)
+    else:
+        whole_rows = sum_over_replicas(tf.cast(row_count(batch), tf.float32))
+        # The graph cannot tell that a piece of unknown size is not empty.
+        with nullcontext() if isinstance(row_count(batch), int) else batch_statistics(synced=False):
+            outputs = joined([passes.run(piece, whole_rows) for piece in pieces], list(map(row_count, pieces)))
+    summed = sum_over_replicas([objective.gradients() for objective in passes.objectives])
+    for objective, gradients in zip(passes.objectives, summed, strict=True):
+        apply_summed(objective.optimizer, list(map(without_repeated_rows, gradients)), objective.variables)
     return outputs
+
+
+class _Passes:
+    """Forward and backward passes, whose gradients add up in one objective for each optimizer."""
+
+    def __init__(self, forward: Callable[[Any], Any], updates: list[Update]) -> None:
+        self.objectives: list[Objective] = []
+        self._forward = forward
+        self._updates = updates
+        self._penalised: set[int] = set()
+        self._earlier: list[tf.Tensor] = []
+
+    def run(self, batch: Any, whole_rows: Any) -> Any:
+        # Or the graph would run all passes at once, and hold all their activations.
+        with tf.control_dependencies(self._earlier):
+            with tf.GradientTape(persistent=True) as tape:
+                with upstream.collecting_added_losses() as added:
+                    outputs = self._forward(batch)
+                losses = {update.loss_name: _loss_terms(outputs, update.loss_name) for update in self._updates}
+                self.objectives = self.objectives or _objectives(self._updates)  # The models are built by now.
+                for objective in self.objectives:
+                    objective.add_losses(losses, added, Piece(row_count(batch), whole_rows))
+                    objective.add_penalties(self._penalised)
+            warn_of_unclaimed(added, self.objectives, tape)
+            self._earlier = [tensor for objective in self.objectives for tensor in objective.backward(tape)]
+        return outputs
+
+
+def _objectives(updates: list[Update]) -> list[Objective]:
+    _warn_of_overlooked(updates)
+    computers = [keras.config.dtype_policy(), *(layer for update in updates for layer in update.layers())]
+    in_float16 = any(each.compute_dtype == "float16" for each in computers)
+    return [
+        Objective([update for update in updates if update.optimizer is optimizer], in_float16=in_float16)
+        for optimizer in distinct(update.optimizer for update in updates if update.variables())  # The rest are frozen.
+    ]
 
 
 def _warn_of_overlooked(updates: list[Update]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.step import upstream
+from stepkit.step.functions import unconverted
 from stepkit.step.inventory import Inventory, backing, replica_parts
 
 
@@ -22,7 +23,7 @@ def derive_seed(*parts: int | str, bits: int = 31) -> int:
 class _Generator(tf.random.Generator):  # type: ignore[misc]
     """Can also draw in the strategy's scope outside a replica, as `__init__` and `start_epoch` may."""
 
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def skip(self, delta: Any) -> Any:
         if not tf.distribute.in_cross_replica_context():
             return super().skip(delta)

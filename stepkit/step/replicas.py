@@ -1,20 +1,51 @@
 """A global batch, and each replica's share of it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.step.functions import unconverted
+
+
+@dataclass(frozen=True)
+class Portion:
+    """A worker's replicas: `span` of the `count` that there are, from `first` on."""
+
+    first: int = 0
+    count: int = 1
+    span: int = 1
 
 
 def replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def portion_of(strategy: tf.distribute.Strategy) -> Portion:
+    """The replicas in this process."""
+    ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
+    local = strategy.experimental_local_results(ids)
+    return Portion(int(local[0]), strategy.num_replicas_in_sync, len(local))
+
+
+def portion_holding(variable: tf.Variable) -> Portion:
+    is_distributed = isinstance(variable, tf.distribute.DistributedValues)
+    return portion_of(variable.distribute_strategy) if is_distributed else Portion()
+
+
 def sum_over_replicas(values: Any) -> Any:
+    """One all-reduce for each dtype in the nest. None stays None."""
     if replica_count() == 1:
         return values
-    return tf.distribute.get_replica_context().all_reduce("SUM", values)
+    flat = tf.nest.flatten(values)
+    wide = {index: tf.cast(each, _reducible(each.dtype)) for index, each in enumerate(flat) if each is not None}
+    for dtype in dict.fromkeys(each.dtype for each in wide.values()):
+        alike = [index for index, each in wide.items() if each.dtype == dtype]
+        sums = tf.distribute.get_replica_context().all_reduce("SUM", [wide[index] for index in alike])
+        for index, total in zip(alike, sums, strict=True):
+            flat[index] = tf.cast(total, flat[index].dtype)
+    return tf.nest.pack_sequence_as(values, flat)
 
 
 def row_count(batch: Any) -> Any:
@@ -23,47 +54,76 @@ def row_count(batch: Any) -> Any:
     return 1 if leaf is None else _rows(leaf)
 
 
-def split(strategy: tf.distribute.Strategy, batch: Any) -> Any:
-    """Cuts each leaf along its first axis, as evenly as it goes. A scalar goes to every replica."""
-    replicas = strategy.num_replicas_in_sync
-    if replicas == 1:
-        return batch
+def require_rows(batch: Any, purpose: str) -> None:
     if not any(map(_has_rows, tf.nest.flatten(batch))):
-        raise StepkitError("A batch holds only scalars, so it cannot be split over devices. Batch the data.")
-
-    def share_of(context: Any) -> Any:
-        replica = context.replica_id_in_sync_group
-        return tf.nest.map_structure(lambda leaf: _share(leaf, replica, replicas), batch)
-
-    return strategy.experimental_distribute_values_from_function(share_of)
+        raise StepkitError(f"A batch holds only scalars, so it cannot be split {purpose}. Batch the data.")
 
 
-@tf.autograph.experimental.do_not_convert
+def part_of(batch: Any, index: Any, count: int, span: int = 1) -> Any:
+    """Cuts each leaf along its first axis into `count` parts, as evenly as it goes, and takes `span` of them.
+
+    A scalar goes into every part.
+    """
+
+    def cut(leaf: Any) -> Any:
+        return rows_of(leaf, *(_boundary(_rows(leaf), each, count) for each in (index, index + span)))
+
+    return tf.nest.map_structure(lambda leaf: cut(leaf) if _has_rows(leaf) else leaf, batch)
+
+
+def rows_of(leaf: Any, begin: Any, end: Any) -> Any:
+    if not _has_rows(leaf):
+        return leaf
+    if isinstance(leaf, tf.SparseTensor):
+        first = tf.one_hot(0, leaf.shape.rank, dtype=tf.int64)
+        size = first * tf.cast(end - begin, tf.int64) + (1 - first) * leaf.dense_shape
+        return tf.sparse.slice(leaf, first * tf.cast(begin, tf.int64), size)
+    return leaf[begin:end]
+
+
+def split(strategy: tf.distribute.Strategy, batch: Any, *, is_own_rows: bool) -> Any:
+    """Each local replica's share of a global batch, or of a batch that holds only this worker's rows."""
+    if strategy.num_replicas_in_sync == 1:
+        return batch
+    require_rows(batch, "over devices")
+    portion = portion_of(strategy)
+    first, count = (portion.first, portion.span) if is_own_rows else (0, portion.count)
+    return strategy.experimental_distribute_values_from_function(
+        lambda context: part_of(batch, context.replica_id_in_sync_group - first, count)
+    )
+
+
+@unconverted
 def gather(x: Any) -> Any:
     """The rows of `x` from all replicas, in the order of the global batch. Gradients flow through it."""
     return x if replica_count() == 1 else tf.nest.map_structure(_gather, x)
 
 
-@tf.autograph.experimental.do_not_convert
+@unconverted
 def share(x: Any) -> Any:
     """This replica's rows of a global batch."""
     replicas = replica_count()
-    if replicas == 1:
-        return x
-    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-    return tf.nest.map_structure(lambda leaf: _share(leaf, replica, replicas), x)
+    return x if replicas == 1 else part_of(x, tf.distribute.get_replica_context().replica_id_in_sync_group, replicas)
+
+
+def _reducible(dtype: tf.DType) -> tf.DType:
+    """A GPU's all-reduce refuses int32 and bfloat16, and float16 would overflow."""
+    if dtype.is_floating:
+        return dtype if dtype == tf.float64 else tf.float32
+    return dtype if dtype.is_complex else tf.int64
 
 
 def _gather(x: Any) -> Any:
     context = tf.distribute.get_replica_context()
     x = tf.convert_to_tensor(x)
-    if not x.dtype.is_floating:
+    if x.dtype == tf.string:
         return context.all_gather(x, axis=0)
     # The gradient of all_gather assumes equal shares. That of a sum of padded shares does not.
     replica = context.replica_id_in_sync_group
     counts = tf.cast(sum_over_replicas(tf.one_hot(replica, replica_count()) * tf.cast(_rows(x), "float32")), "int32")
     around = [tf.reduce_sum(counts[:replica]), tf.reduce_sum(counts[replica + 1 :])]
-    return sum_over_replicas(tf.pad(x, [around, *[[0, 0]] * (x.shape.rank - 1)]))
+    padded = tf.pad(tf.cast(x, _reducible(x.dtype)), [around, *[[0, 0]] * (x.shape.rank - 1)])
+    return tf.cast(sum_over_replicas(padded), x.dtype)
 
 
 def _has_rows(leaf: Any) -> bool:
@@ -77,14 +137,6 @@ def _rows(leaf: Any) -> Any:
     return leaf.nrows(out_type=tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
 
 
-def _share(leaf: Any, replica: Any, replicas: int) -> Any:
-    if not _has_rows(leaf):
-        return leaf
-    rows = _rows(leaf)
-    least = min if isinstance(rows, int) and isinstance(replica, int) else tf.minimum
-    begin, end = (index * (rows // replicas) + least(index, rows % replicas) for index in (replica, replica + 1))
-    if isinstance(leaf, tf.SparseTensor):
-        first = tf.one_hot(0, leaf.shape.rank, dtype=tf.int64)
-        size = first * tf.cast(end - begin, tf.int64) + (1 - first) * leaf.dense_shape
-        return tf.sparse.slice(leaf, first * tf.cast(begin, tf.int64), size)
-    return leaf[begin:end]
+def _boundary(rows: Any, index: Any, count: int) -> Any:
+    least = min if isinstance(rows, int) and isinstance(index, int) else tf.minimum
+    return index * (rows // count) + least(index, rows % count)

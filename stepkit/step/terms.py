@@ -38,7 +38,7 @@ def is_bare_scalar(name: str, term: Any) -> bool:
 
 
 def sum_and_weight(name: str, term: Any, rows: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """This replica's part of a term, in float32 or wider. `rows` is the size of its share."""
+    """This replica's part of a term, each in float32 or wider. `rows` is the size of its share."""
     if isinstance(term, Weighted):
         values = _numbers(name, term.values)
         weights = _aligned(name, term, values)
@@ -54,7 +54,7 @@ def sum_and_weight(name: str, term: Any, rows: Any) -> tuple[tf.Tensor, tf.Tenso
         weight = tf.cast(rows, scalar.dtype)
         return tf.math.multiply_no_nan(scalar, weight), weight  # The mean of an empty share is NaN.
     values = _numbers(name, term)
-    return tf.reduce_sum(values), tf.cast(tf.size(values, tf.int64), values.dtype)
+    return tf.reduce_sum(values), tf.cast(tf.size(values, tf.int64), tf.float64)
 
 
 def _numbers(name: str, value: Any) -> tf.Tensor:
@@ -66,7 +66,7 @@ def _numbers(name: str, value: Any) -> tf.Tensor:
         raise StepkitError(f"'{name}' is {kind_of(value)}. Return a number or a tensor of numbers.") from None
     if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
         raise StepkitError(f"'{name}' holds {tensor.dtype.name} values. Only real numbers can be averaged.")
-    return tf.cast(tensor, tf.float64 if tensor.dtype in (tf.float64, tf.int64, tf.int32) else tf.float32)
+    return tf.cast(tensor, tf.float32 if tensor.dtype.is_floating and tensor.dtype != tf.float64 else tf.float64)
 
 
 def _aligned(name: str, term: Weighted, values: tf.Tensor) -> tf.Tensor:

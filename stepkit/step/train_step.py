@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
+from stepkit.step.functions import unconverted
 from stepkit.step.walk import is_container, walk
 
 
@@ -83,7 +84,7 @@ class TrainStep:
         """One iteration on one replica's share of a batch. It may return a dict of values to log."""
         raise NotImplementedError
 
-    @tf.autograph.experimental.do_not_convert
+    @unconverted
     def every(self, k: int) -> bool:
         """Whether this is a k-th step, as a Python bool: `if self.every(5):` may hold an update."""
         if not is_count(k) or k >= 2**31:

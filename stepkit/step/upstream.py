@@ -3,17 +3,21 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import CoordinatedJob
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 
 from stepkit.base.errors import StepkitError
 
@@ -33,6 +37,55 @@ def is_xla_compiled(function: Any) -> bool:
 
 def runtime_has_started() -> bool:
     return context.context()._context_handle is not None
+
+
+@contextmanager
+def op_determinism() -> Iterator[None]:
+    was_enabled = config.is_op_determinism_enabled()
+    tf.config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if not was_enabled:
+            config.disable_op_determinism()
+
+
+def limit_wait_for_cluster(cluster: tf.train.ClusterSpec, seconds: float) -> None:
+    """Before the strategy is made. Left to that, a worker waits an hour for one that never starts."""
+    jobs = [job for job in ("chief", "worker") if job in cluster.jobs]
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=f"/job:{jobs[0]}/replica:0/task:0",
+        cluster_register_timeout_in_ms=int(seconds * 1000),
+        coordinated_jobs=[CoordinatedJob(name=job, num_tasks=cluster.num_tasks(job)) for job in jobs],
+    )
+
+
+def post(key: str, text: str) -> None:
+    """To the store of keys and values that the chief keeps for all workers."""
+    context.context().set_config_key_value(key, text)
+
+
+def fetch(key: str, seconds: float) -> str | None:
+    try:
+        return context.context().get_config_key_value(key, int(seconds * 1000))
+    except tf.errors.DeadlineExceededError:
+        return None
+
+
+def withdraw(key: str) -> None:
+    context.context().delete_config_key_value(key)
+
+
+def failed_workers(cluster: tf.train.ClusterSpec) -> list[int]:
+    """Those whose heartbeat has stopped, or that have aborted. The chief counts as 0."""
+    jobs = [(job, cluster.num_tasks(job)) for job in ("chief", "worker") if job in cluster.jobs]
+    return [index for index, error in enumerate(context.context().get_task_states(jobs)) if error is not None]
+
+
+def abort_cluster(message: str) -> None:
+    """Ends every collective op that any worker is waiting in."""
+    context.context().report_error_to_cluster(tf.errors.ABORTED, message)
 
 
 def swap_global_randomness(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
@@ -109,14 +162,28 @@ def dataset_is_endless(dataset: Any) -> bool:
     return bool(inputs) and not can_cut and all(map(dataset_is_endless, inputs))
 
 
-_added_losses = threading.local()
+# The wrappers below stay in place, since replicas enter and leave in their own threads, out of step with each other.
+_this_thread = threading.local()
+_applying = SimpleNamespace(summed_gradients=False)  # For all threads: an optimizer may start its own replicas.
 _keras_add_loss = keras.Layer.add_loss
+_keras_moments = keras.layers.BatchNormalization._moments
+_keras_sum_gradients = TFOptimizer._all_reduce_sum_gradients
+
+
+@contextmanager
+def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
+    outer = getattr(holder, name, None)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, outer)
 
 
 @functools.wraps(_keras_add_loss)
 def _add_loss(layer: Any, loss: Any) -> None:
     _keras_add_loss(layer, loss)
-    terms = getattr(_added_losses, "terms", None)
+    terms = getattr(_this_thread, "terms", None)
     if terms is not None and not in_stateless_scope():  # That scope is Keras inferring shapes.
         terms.extend((layer, term) for term in tf.nest.flatten(loss))
 
@@ -124,11 +191,37 @@ def _add_loss(layer: Any, loss: Any) -> None:
 @contextmanager
 def collecting_added_losses() -> Iterator[list[tuple[Any, Any]]]:
     """Gathers each (layer, term) added in this thread: `layer.losses` only holds those of the last call."""
-    # Left in place, since replicas enter and leave in their own threads, out of step with each other.
     keras.Layer.add_loss = _add_loss
-    outer = getattr(_added_losses, "terms", None)
-    _added_losses.terms = []
-    try:
-        yield _added_losses.terms
-    finally:
-        _added_losses.terms = outer
+    with _setting(_this_thread, "terms", []):
+        yield _this_thread.terms
+
+
+def _moments(layer: Any, inputs: Any, mask: Any) -> Any:
+    own = None if in_stateless_scope() else getattr(_this_thread, "moments", None)
+    return (own or _keras_moments)(layer, inputs, mask)
+
+
+@contextmanager
+def computing_moments_with(moments: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """BatchNorm takes its mean and variance from `moments(layer, inputs, mask)` in this thread, unless it has one."""
+    keras.layers.BatchNormalization._moments = _moments
+    with _setting(_this_thread, "moments", getattr(_this_thread, "moments", None) or moments):
+        yield
+
+
+def _sum_gradients(optimizer: Any, pairs: Any) -> Any:
+    return pairs if gradients_are_summed() else _keras_sum_gradients(optimizer, pairs)
+
+
+def gradients_are_summed() -> bool:
+    return bool(_applying.summed_gradients)
+
+
+@contextmanager
+def applying_summed_gradients(strategy: tf.distribute.Strategy, *, branches: bool) -> Iterator[None]:
+    """No optimizer sums over replicas meanwhile. One that `branches` updates each replica's copy on its own."""
+    TFOptimizer._all_reduce_sum_gradients = _sum_gradients
+    with _setting(_applying, "summed_gradients", True), ExitStack() as stack:
+        if branches:
+            stack.enter_context(_setting(strategy.extended, "_use_merge_call", lambda: False))
+        yield

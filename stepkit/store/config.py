@@ -53,12 +53,13 @@ def _plain_attributes(value: Any) -> dict[str, Any]:
     return {path: as_json(each) for path, each in plain.items() if not re.search(r"(^|/)(_|name$)", path)}
 
 
-def differences(before: Any, now: Any, name: str = "") -> Iterator[str]:
+def differences(before: Any, now: Any, name: str = "", wording: str = "was {} and is now {}") -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         for key in {**before, **now}:
-            yield from differences(before.get(key, _ABSENT), now.get(key, _ABSENT), f"{name}.{key}".lstrip("."))
+            inner = f"{name}.{key}".lstrip(".")
+            yield from differences(before.get(key, _ABSENT), now.get(key, _ABSENT), inner, wording)
     elif before != now:
-        yield f"{name or 'config'} was {before} and is now {now}"
+        yield f"{name or 'config'} {wording.format(before, now)}"
 
 
 def with_recorded(config: Any, recorded: Any) -> Any:

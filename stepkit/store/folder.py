@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,13 @@ def read_facts(path: Path) -> dict[str, Any]:
             f"with --init-from {path / 'checkpoints'} and another --run-dir."
         ) from None
     return facts
+
+
+def glance_at_facts(path: str | Path | None) -> dict[str, Any]:
+    """Without the lock, and empty if they cannot be read."""
+    with suppress(StepkitError):
+        return {} if path is None else read_facts(Path(path).expanduser())
+    return {}
 
 
 def check_format(version: int, path: Path) -> None:

@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.selection import Selection
+from stepkit.step import loss_scale
 from stepkit.step.inventory import Inventory, Key, Owner, replica_parts
 from stepkit.step.outside_state import refresh_copies, write_tables
+from stepkit.step.replicas import portion_holding
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.layouts import check_layout, optimizer_layouts
 from stepkit.store.matching import SELECTABLE, check_same_parts, check_selection, names, source_of
@@ -113,7 +115,9 @@ class Restore:
             if self._may_be_new(key, source):
                 return None
             raise StepkitError(f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}")
-        values = _for_each_replica(variable, saved) if variable.dtype == saved[0].dtype else saved
+        values, portion = saved, portion_holding(variable)
+        if variable.dtype == saved[0].dtype:
+            values = _for_each_replica(variable, saved, portion.count)[portion.first :][: portion.span]
         if not variable.shape.is_compatible_with(values[0].shape) or variable.dtype != values[0].dtype:
             raise StepkitError(
                 f"'{key.owner.name}' does not fit {self.where}: its variable {key} is {_describe(variable)}, "
@@ -123,7 +127,7 @@ class Restore:
 
     def _may_be_new(self, key: Key, source: Owner) -> bool:
         if key.owner.kind == "optimizers":
-            return _is_rate(key) or Key(source, "slot") not in self._checkpoint.values
+            return _is_optional(key) or Key(source, "slot") not in self._checkpoint.values
         # A run may build a model, or a part of one, only in a later epoch.
         return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
 
@@ -134,20 +138,23 @@ class Restore:
             saved_paths.setdefault(key.owner, []).append(key.path)
         selected = (owner for owner in sorted(self._inventory.owners) if owner.kind in SELECTABLE)
         wanted = (Key(owner, path) for owner in selected for path in saved_paths.get(self._source(owner), []))
-        return [key for key in wanted if key not in self._settled and not _is_rate(key)]
+        return [key for key in wanted if key not in self._settled and not _is_optional(key)]
 
 
 def _is_rate(key: Key) -> bool:
-    """A number is a variable of the optimizer and a schedule is not, so either side may lack it."""
     return key.owner.kind == "optimizers" and key.path.startswith("learning_rate")
+
+
+def _is_optional(key: Key) -> bool:
+    """Either side may lack it: a schedule is no variable, and only float16 has a loss scale."""
+    return _is_rate(key) or (key.owner.kind == "optimizers" and key.path.startswith(loss_scale.ATTRIBUTE))
 
 
 def _describe(value: Any) -> str:
     return f"{value.dtype.name} of shape {value.shape}"
 
 
-def _for_each_replica(variable: tf.Variable, saved: list[tf.Tensor]) -> list[tf.Tensor]:
-    count = len(replica_parts(variable))
+def _for_each_replica(variable: tf.Variable, saved: list[tf.Tensor], count: int) -> list[tf.Tensor]:
     if len(saved) == count:
         return saved
     if (variable.synchronization.name, variable.aggregation.name) == ("ON_READ", "SUM"):

@@ -3,13 +3,14 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from stepkit.step.inventory import Inventory
+from stepkit.step.inventory import Inventory, Key, per_replica_keys
 from stepkit.step.outside_state import read_tables
+from stepkit.step.replicas import portion_holding
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.folder import RunFolder
 from stepkit.store.layouts import optimizer_layouts
 from stepkit.store.shelf import Shelf
-from stepkit.store.staging import Staging, saved_parts
+from stepkit.store.staging import Staging
 
 
 class Saver:
@@ -23,20 +24,19 @@ class Saver:
 
     def prepare(self, inventory: Inventory) -> None:
         """Makes the first save as quick as the later ones."""
-        parts = [part for key, variable in inventory.variables.items() for part in saved_parts(key, variable)]
-        self._working = self._thread.submit(self._staging.prepare, parts)
+        self._working = self._thread.submit(self._staging.prepare, inventory.distinct_variables())
 
-    def save(self, inventory: Inventory, progress: dict[str, Any], iteration: int, best: int | None) -> None:
-        """Returns as soon as the state is copied."""
+    def save(self, inventory: Inventory, progress: dict[str, Any], elsewhere: dict[Key, list[Any]]) -> None:
+        """Returns as soon as the state is copied. `elsewhere` has the other workers' copies, where they differ."""
         self.wait()
+        values = self._staging.read(inventory)
+        for key in per_replica_keys(inventory):
+            alike = values[key][:1] * (portion_holding(inventory.variables[key]).count - len(values[key]))
+            values[key] += elsewhere.get(key, alike)
         checkpoint = Checkpoint(
-            progress,
-            set(inventory.owners),
-            self._staging.read(inventory),
-            read_tables(inventory.layers),
-            optimizer_layouts(inventory),
+            progress, set(inventory.owners), values, read_tables(inventory.layers), optimizer_layouts(inventory)
         )
-        self._working = self._thread.submit(self._write, checkpoint, iteration, best)
+        self._working = self._thread.submit(self._write, checkpoint, progress["iteration"], progress["best_iteration"])
 
     def raise_failure(self) -> None:
         if self._working is not None and self._working.done():

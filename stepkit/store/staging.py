@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
-from stepkit.step.inventory import Inventory, Key, replica_parts
+from stepkit.step.inventory import Inventory, Key, per_replica_keys, replica_parts
 
 _LARGE_BYTES = 2**18
 _ALIGNMENT = 64  # TensorFlow shares no memory that is aligned less.
@@ -22,12 +22,17 @@ class Staging:
         self._buffers: dict[object, np.ndarray] = {}
 
     def prepare(self, variables: list[tf.Variable]) -> None:
-        for variable in filter(_is_large_on_host, variables):
-            self._buffer_for(variable).fill(0)  # Maps its pages.
+        for variable in variables:
+            if _is_large_on_host(first := replica_parts(variable)[0]):
+                self._buffer_for(first).fill(0)  # Maps its pages.
 
     def read(self, inventory: Inventory) -> dict[Key, list[tf.Tensor]]:
         """The values as they are now, on the host. They hold until the next read."""
-        parts = {key: saved_parts(key, variable) for key, variable in inventory.variables.items()}
+        apart = per_replica_keys(inventory)
+        parts = {
+            key: _distinct_parts(variable) if key in apart else replica_parts(variable)[:1]
+            for key, variable in inventory.variables.items()
+        }
         distinct = {id(part): part for each in parts.values() for part in each}
         with ThreadPoolExecutor(_COPIERS) as pool, tf.device("CPU:0"):
             large = {name: pool.submit(self._copy, part) for name, part in distinct.items() if _is_large_on_host(part)}
@@ -49,10 +54,14 @@ class Staging:
         return self._buffers[variable.ref()]
 
 
-def saved_parts(key: Key, variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    """Each replica's copy, unless they are bound to be equal."""
-    parts = replica_parts(variable)
-    return parts[:1] if variable.trainable or key.owner.kind == "optimizers" else parts
+def _distinct_parts(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """Each replica's copy. The first stands in for those that equal it, so a frozen model is stored once."""
+    first, *others = replica_parts(variable)
+    return first, *(first if _are_equal(first, each) else each for each in others)
+
+
+def _are_equal(one: tf.Variable, other: tf.Variable) -> bool:
+    return one.shape.is_fully_defined() and bool(tf.reduce_all(tf.equal(one, other)))
 
 
 def _is_large_on_host(variable: tf.Variable) -> bool:

@@ -16,8 +16,8 @@ from stepkit.driver.progress import Progress
 from stepkit.driver.restoring import build_and_restore
 from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
-from stepkit.step.devices import keeping_the_precision_policy
 from stepkit.step.inventory import Inventory
+from stepkit.step.numerics import computing_with
 from stepkit.step.randomness import OwnRandomness
 from stepkit.step.record import record_of
 from stepkit.step.train_step import Provisions, providing
@@ -37,7 +37,7 @@ def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Re
     """
     where, checkpoint = _choose(Path(run).expanduser(), which)
     progress = Progress.from_json(checkpoint.progress)
-    with OwnRandomness(progress.seed, "load"), keeping_the_precision_policy():
+    with OwnRandomness(progress.seed, "load"), computing_with(progress.precision):
         recipe = recipe or _recipe_of(where.resolve().parents[1], progress.recipe_sha256, run)
         trainee = _trainee(dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config)), progress)
         restore = Restore(

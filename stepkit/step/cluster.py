@@ -1,0 +1,97 @@
+"""The workers that `TF_CONFIG` names, and the strategy that joins them."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.base.errors import RunFailed, StepkitError, listing
+from stepkit.base.notices import notices
+from stepkit.base.quiet import quiet_start
+from stepkit.step import upstream
+
+_JOBS = ("chief", "worker")
+_POLL_SECONDS = 0.1
+_EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+@dataclass(frozen=True)
+class Cluster:
+    spec: tf.train.ClusterSpec
+    addresses: list[str]  # The chief's comes first.
+    index: int  # Of this process.
+
+
+def find_cluster(devices: Any) -> Cluster | None:
+    """None on one machine. It does not start TensorFlow."""
+    if isinstance(devices, tf.distribute.MultiWorkerMirroredStrategy):
+        return _cluster_of(devices.cluster_resolver)
+    if not os.environ.get("TF_CONFIG"):
+        return None
+    try:
+        cluster = _cluster_of(tf.distribute.cluster_resolver.TFConfigClusterResolver())
+    except (ValueError, TypeError, AttributeError) as error:
+        raise StepkitError(f"TF_CONFIG cannot be read ({error}). Write it as: {_EXAMPLE}") from None
+    if cluster is not None and isinstance(devices, tf.distribute.Strategy):
+        raise StepkitError(
+            f"TF_CONFIG names several workers, but devices is a {type(devices).__name__}, so each would train by "
+            "itself. Leave devices at auto, or unset TF_CONFIG."
+        )
+    return cluster
+
+
+def connect(cluster: Cluster, seconds: float) -> tf.distribute.Strategy:
+    """Returns once every worker has come."""
+    notices.info(f"Waiting for all {len(cluster.addresses)} workers.")
+    upstream.limit_wait_for_cluster(cluster.spec, seconds)
+    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=seconds)
+    made: Future[tf.distribute.Strategy] = Future()
+
+    def make() -> None:
+        try:
+            made.set_result(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options))
+        except Exception as error:
+            made.set_exception(error)
+
+    # In a thread, since the chief would wait without end and hear no signal.
+    deadline = time.monotonic() + seconds + _POLL_SECONDS
+    try:
+        with quiet_start():
+            threading.Thread(target=make, daemon=True).start()
+            while not made.done() and time.monotonic() < deadline:
+                wait([made], _POLL_SECONDS)
+                _take_back_sigterm()
+        _take_back_sigterm()
+        return made.result(timeout=0)
+    except (TimeoutError, tf.errors.OpError) as error:
+        cause = f" ({error.message.splitlines()[0]})" if isinstance(error, tf.errors.OpError) else ""
+        raise RunFailed(
+            f"The workers {listing(cluster.addresses)} did not all connect{cause}. Start the same command on each "
+            f"within peer_timeout ({seconds:g} s), and check that those ports are free and can be reached."
+        ) from None
+
+
+def _cluster_of(resolver: Any) -> Cluster | None:
+    spec = resolver.cluster_spec()
+    jobs = spec.as_dict()
+    if others := ({*jobs, resolver.task_type or "worker"} - set(_JOBS)):
+        raise StepkitError(f"TF_CONFIG has the job '{min(others)}'. stepkit takes only workers, and one chief at most.")
+    tasks = [(job, index) for job in _JOBS for index in range(len(jobs.get(job, [])))]
+    if len(tasks) < 2:
+        return None
+    if len(jobs.get("chief", [])) > 1 or (resolver.task_type, resolver.task_id) not in tasks:
+        raise StepkitError(f"TF_CONFIG must have one chief at most, and a task that is in its cluster: {_EXAMPLE}")
+    addresses = [spec.task_address(*task) for task in tasks]
+    return Cluster(spec, addresses, tasks.index((resolver.task_type, resolver.task_id)))
+
+
+def _take_back_sigterm() -> None:
+    """TensorFlow's server installs a handler of its own, behind Python's back."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,98 @@
+"""Hands gradients to an optimizer so that it does what it would do on one device.
+
+Left alone, it clips each replica's gradients and checks them for overflow, and only then sums them.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.notices import notices
+from stepkit.step import upstream
+from stepkit.step.functions import shadowed, unconverted
+from stepkit.step.gradients import Gradients, are_finite, times
+from stepkit.step.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
+from stepkit.step.replicas import sum_over_replicas
+
+
+def build_optimizer(optimizer: keras.Optimizer, needed: Sequence[Any], possible: Sequence[Any]) -> None:
+    """Builds on frozen variables too, since an optimizer refuses any that it was not built on."""
+    if not optimizer.built:
+        optimizer.build(list(possible))
+    for variable in needed:
+        if not upstream.knows_variable(optimizer, variable):
+            raise StepkitError(
+                f"The optimizer '{optimizer.name}' was built without {getattr(variable, 'path', variable.name)}, "
+                "and cannot take it on. Give each call of minimize its own optimizer, or call "
+                "optimizer.build(variables) in __init__ with all that it will ever train."
+            )
+
+
+def apply_summed(optimizer: keras.Optimizer, gradients: Gradients, variables: Sequence[Any]) -> None:
+    """Call it in each replica, with gradients that are already summed over all of them."""
+    scaling = scaling_of(optimizer)
+    if isinstance(scaling, LossScale):
+        unscaled = times(gradients, 1 / scaling.scale)
+        _update(optimizer, optimizer.apply, unscaled, variables, skips_overflow=True)
+    else:
+        _update(optimizer, optimizer.apply, gradients, variables)
+
+
+@contextmanager
+def summing_first(optimizers: Iterable[keras.Optimizer]) -> Iterator[None]:
+    """For a step that opens its own tape, and calls `optimizer.apply` itself."""
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(shadowed(optimizer, {"apply": _summing_apply(optimizer, optimizer.apply)}))
+        yield
+
+
+def _summing_apply(optimizer: keras.Optimizer, apply: Callable[..., Any]) -> Callable[..., Any]:
+    @unconverted
+    def summing(grads: Any, trainable_variables: Any = None, **more: Any) -> Any:
+        if upstream.gradients_are_summed() or tf.distribute.in_cross_replica_context() or not len(grads):
+            return apply(grads, trainable_variables, **more)
+        if keras.config.dtype_policy().compute_dtype == "float16" and not scales_by_itself(optimizer):
+            notices.warning(
+                f"The optimizer '{optimizer.name}' trains in float16 with no loss scale, so small gradients vanish. "
+                "Use stepkit.minimize, or wrap it in keras.optimizers.LossScaleOptimizer and call scale_loss."
+            )
+        variables = None if trainable_variables is None else list(trainable_variables)
+        if variables is not None and not optimizer.built:
+            optimizer.build(variables)
+        provide_scaling(optimizer, in_float16=False)
+        return _update(optimizer, functools.partial(apply, **more), sum_over_replicas(list(grads)), variables)
+
+    return summing
+
+
+def _update(
+    optimizer: keras.Optimizer,
+    apply: Callable[..., Any],
+    gradients: Gradients,
+    variables: Sequence[Any] | None,
+    *,
+    skips_overflow: bool = False,
+) -> None:
+    """Outside the replicas, since only there may a branch hold an update."""
+    scaling = scaling_of(optimizer)
+
+    def in_replica(gradients: Gradients) -> None:
+        apply(gradients, variables)
+
+    def across_replicas(strategy: tf.distribute.Strategy, gradients: Gradients, is_finite: Any) -> None:
+        update = functools.partial(strategy.extended.call_for_each_replica, unconverted(in_replica), (gradients,))
+        is_finite = strategy.experimental_local_results(is_finite)[0]  # All replicas have seen the same sum.
+        with upstream.applying_summed_gradients(strategy, branches=bool(optimizer.gradient_accumulation_steps)):
+            tf.cond(is_finite, update, lambda: None) if skips_overflow else update()
+        if scaling is not None and is_finite is not None:
+            scaling.note(is_finite)
+
+    checks = skips_overflow or isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    arguments = (gradients, are_finite(gradients) if checks else None)
+    tf.distribute.get_replica_context().merge_call(unconverted(across_replicas), args=arguments)

@@ -1,0 +1,132 @@
+"""What can be told about a GPU without one."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from processes import Command
+from steps import Line, fit, floats
+from tagger import Tagger, batches_of, sentences
+from tensorflow.python.framework import config, kernels
+
+import stepkit
+from stepkit import StepkitError
+from stepkit.driver.advice import explaining_tensorflow
+from stepkit.plans import loops
+from stepkit.step import devices
+
+
+class Wide(Tagger):
+    """It uses all that stepkit adds to a graph."""
+
+    def train(self, batch):
+        self.rng.normal([1])
+        gathered = [stepkit.gather(tf.cast(batch[0], dtype)) for dtype in (tf.int32, tf.bool, tf.bfloat16)]
+        logs = super().train(batch) if self.every(2) else {}
+        return {**logs, "gathered": gathered}
+
+    def forward(self, batch):
+        ids, targets = batch
+        outputs = tf.cast(self.model(ids), tf.float32)
+        return {"loss": [stepkit.Weighted(outputs - targets, ids > 0), outputs]}
+
+
+def test_collectives_have_dtypes_and_ops_have_kernels_that_a_gpu_takes(monkeypatch):
+    reduced, graphs, optimise = set(), [], loops.traced
+
+    class Noting(tf.distribute.ReductionToOneDevice):
+        def reduce_implementation(self, op, value, *more, **options):
+            reduced.add(value.values[0].dtype.name)
+            return super().reduce_implementation(op, value, *more, **options)
+
+    monkeypatch.setattr(loops, "traced", lambda *given: graphs.append(optimise(*given)) or graphs[-1])
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], Noting())
+    fit(lambda: Wide(micro_batches=2), batches_of(sentences(8), 4), devices=strategy, precision="mixed_float16")
+    assert reduced == {"float32", "float64", "int64"}
+
+    (graph,) = (each.graph.as_graph_def() for each in graphs)
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    assert {node.op for node in nodes} >= {"IsFinite", "Unique"}
+    assert {(node.op, str(dict(node.attr).get("T"))) for node in nodes if not has_gpu_kernel(node)} == set()
+
+
+def has_gpu_kernel(node):
+    def fits(constraint):
+        given = node.attr[constraint.name]
+        return {*given.list.type, given.type} - {0} <= set(constraint.allowed_values.list.type)
+
+    registered = kernels.get_registered_kernels_for_op(node.op).kernel
+    return any(each.device_type in ("GPU", "DEFAULT") and all(map(fits, each.constraint)) for each in registered)
+
+
+def start_on_pretended_gpus(asked, right):
+    """In a process that has not started TensorFlow."""
+    calls, gpus = [], [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(3)]
+    tf.config.get_visible_devices = lambda kind: gpus
+    tf.config.get_logical_device_configuration = lambda device: None
+    tf.config.experimental.set_memory_growth = lambda gpu, on: calls.append(
+        (gpu, devices.upstream.runtime_has_started())
+    )
+    tf.distribute.MirroredStrategy = lambda names, cross_device_ops: calls.append((names, cross_device_ops))
+    devices.start(asked, threads=1)
+    assert calls == [*((gpu, False) for gpu in gpus), (right, None)]
+
+
+@pytest.mark.parametrize(
+    ("asked", "right"), [("auto", ["/gpu:0", "/gpu:1", "/gpu:2"]), ("gpu:2,0", ["/gpu:0", "/gpu:2"])]
+)
+def test_memory_growth_is_set_on_every_gpu_before_tensorflow_starts(asked, right):
+    Command(start_on_pretended_gpus, asked, right).ends_with(0)
+
+
+def test_a_gpu_that_tensorflow_cannot_use_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "gpu_expected", lambda: True)
+    fit(Line, [floats(1)])
+    assert "has a GPU that TensorFlow cannot use" in capsys.readouterr().err
+
+
+def test_determinism_lasts_as_long_as_the_run():
+    hook = lambda *_: {"is_on": config.is_op_determinism_enabled()}  # noqa: E731
+    assert [fit(Line, [floats(1)], hooks=[hook], deterministic=on).history[0]["is_on"] for on in (True, False)] == [
+        1,
+        0,
+    ]
+
+
+def test_running_out_of_memory_gets_advice():
+    class Greedy(Line):
+        def forward(self, x):
+            return {"loss": self.w * tf.cumsum(tf.fill([2**26, tf.cast(x[0], tf.int32) * 2**22], x[0]))}
+
+    with pytest.raises(StepkitError, match=r"^Out of memory \(OOM when allocating.*micro_batches.*precision"):
+        fit(Greedy, [floats(1)])
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (
+            tf.errors.UnimplementedError(
+                None,
+                None,
+                "Detected at node gradient_tape/ResizeNearestNeighborGrad defined at (most recent call last):\n"
+                "A deterministic GPU implementation of ResizeNearestNeighborGrad is not currently available.",
+            ),
+            "gradient_tape/ResizeNearestNeighborGrad cannot run.*bilinear",
+        ),
+        (LookupError("No gradient defined for operation 'a' (op type: CudnnRNNBackpropV3)"), "use_cudnn=False"),
+    ],
+)
+def test_errors_that_only_a_gpu_raises_get_the_way_out(error, message):
+    with pytest.raises(StepkitError, match=message), explaining_tensorflow():
+        raise error
+
+
+def test_an_error_of_the_user_passes_as_it_is():
+    with pytest.raises(KeyError, match="mine"), explaining_tensorflow():
+        raise KeyError("mine")
+
+
+def test_stepkit_makes_no_int32_variable():
+    step = fit(Line, [np.ones(2, np.float32)], precision="mixed_float16").step
+    own = [step.iteration, step.rng.state, *vars(step.optimizer.loss_scaling).values()]
+    assert {each.dtype.name for each in own} == {"int64", "float32"}
