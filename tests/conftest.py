@@ -2,21 +2,29 @@ import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each child process would compile TensorFlow anew.
 
 import pytest
-import tensorflow as tf
 
-# Fixed once TensorFlow starts, so they are set for the whole suite. Tests of the start-up use child processes.
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
-)
-tf.config.threading.set_intra_op_parallelism_threads(1)
-tf.constant(0)
 
-# Tracing makes so many objects that the collector, at its usual pace, takes a large part of the suite's time.
-gc.freeze()
-gc.set_threshold(50_000)
+def pytest_configure(config):
+    """Devices and threads are fixed once TensorFlow starts. Tests of the start-up use child processes."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    if config.option.numprocesses and not hasattr(config, "workerinput"):
+        return  # This process only hands out the tests.
+    import tensorflow as tf
+
+    for gpu in tf.config.list_physical_devices("GPU"):
+        tf.config.experimental.set_memory_growth(gpu, True)
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.constant(0)
+    # Tracing makes so many objects that the collector, at its usual pace, takes a large part of the suite's time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=["cpu", "cpu:2"])

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from processes import ROOT, Command
 from steps import Line, fit, floats, stored_history
 
@@ -38,6 +39,14 @@ def test_the_hook_halves_the_rate():
     worsening = type("Worsening", (Line,), {"evaluate": lambda self, x: {"loss": -self.w}})
     run = fit(worsening, [floats(1)], eval_data=[floats(1)], hooks=[names["halve_on_plateau"]], epochs=3)
     assert [row["optimizer_lr"] for row in run.history] == [1, 1, 0.5]
+
+
+def test_own_rows_decodes_files():
+    names = {}
+    exec(example_in("docs/devices.md"), names)
+    for shade in (10, 20, 60):
+        Image.new("L", (3, 5), shade).save(f"{shade}.png")
+    assert fit(Line, names["photos"](["10.png", "20.png", "60.png"], 3)).step.w.numpy() == pytest.approx(-30, rel=1e-3)
 
 
 @pytest.mark.parametrize(("page", "fields_of"), [("running.md", stepkit.Options), ("format.md", Progress)])

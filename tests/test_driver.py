@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -166,10 +167,11 @@ def test_a_fault_in_reporting_costs_no_training(faulty):
 
 def test_calls_grow_to_many_steps_and_shrink_to_the_time_that_people_wait(monkeypatch):
     from stepkit.driver import timing
+    from stepkit.step.team import Team
 
     class Clocked:
         is_cold, traces, now, cost = False, 0, 0.0, 0.001
-        task = type("Task", (), {"sums": type("Sums", (), {"read": dict})})
+        task = SimpleNamespace(sums=SimpleNamespace(read=dict), setup=SimpleNamespace(team=Team()))
 
         def advance(self, n):
             self.now += n * self.cost

@@ -41,7 +41,7 @@ def test_collectives_have_dtypes_and_ops_have_kernels_that_a_gpu_takes(monkeypat
     monkeypatch.setattr(loops, "traced", lambda *given: graphs.append(optimise(*given)) or graphs[-1])
     strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], Noting())
     fit(lambda: Wide(micro_batches=2), batches_of(sentences(8), 4), devices=strategy, precision="mixed_float16")
-    assert reduced == {"float32", "float64", "int64"}
+    assert reduced == {"float32", "float64"}
 
     (graph,) = (each.graph.as_graph_def() for each in graphs)
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]

@@ -70,7 +70,7 @@ def test_micro_batches_share_one_scale(devices):
 
 def test_the_scale_grows_again_and_resumes_exactly(monkeypatch):
     monkeypatch.setattr(loss_scale, "_STEPS_TO_DOUBLE", 3)
-    data = [floats(1000), *[floats(0.125)] * 7]
+    data = [floats(1000), *[floats(0.125, 0.125)] * 7]
     unbroken = fit(Half, data, **HALF)
     assert unbroken.history[0]["optimizer_loss_scale"] == 2**16
     fit(Half, data, steps=3, run_dir="run", **HALF)
@@ -122,5 +122,5 @@ def test_counts_stay_exact_past_2_to_the_24(devices):
 
 
 def test_an_unknown_precision_is_refused():
-    with pytest.raises(StepkitError, match="Did you mean 'mixed_float16'"):
+    with pytest.raises(StepkitError, match="Give one of: float32, mixed_bfloat16, mixed_float16"):
         stepkit.Options(precision="float16")

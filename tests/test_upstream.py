@@ -1,4 +1,4 @@
-"""Fails when TensorFlow or Keras changes a private name that stepkit relies on."""
+"""Fails when TensorFlow or Keras changes a private name that stepkit relies on. test_workers covers the cluster's."""
 
 import random
 import re
@@ -97,3 +97,33 @@ def test_added_losses_of_every_call_are_collected():
         layer(tf.ones([1, 3]))
     layer(tf.ones([1, 5]))
     assert [(owner, float(term)) for owner, term in added] == [(layer, 1), (layer, 3)]
+
+
+def test_determinism_is_turned_off_again():
+    with upstream.op_determinism(), pytest.raises(RuntimeError, match="determinism is enabled"):
+        before = upstream.swap_global_randomness((None, None, None))
+        try:
+            tf.random.normal([])
+        finally:
+            upstream.swap_global_randomness(before)
+    assert not upstream.config.is_op_determinism_enabled()
+
+
+def test_batch_norm_takes_other_moments():
+    norm = layers.BatchNormalization(momentum=0.0)
+    with upstream.computing_moments_with(lambda layer, x, mask: (tf.constant([7.0]), tf.constant([9.0]))):
+        norm(tf.ones([2, 1]), training=True)
+    assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == (7, 9)
+    norm(tf.ones([2, 1]), training=True)
+    assert norm.moving_mean.numpy() == 1
+
+
+def test_an_optimizer_can_be_kept_from_summing():
+    strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], tf.distribute.ReductionToOneDevice())
+    with strategy.scope():
+        w, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        optimizer.build([w])
+    strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
+    with upstream.applying_summed_gradients(strategy, branches=False):
+        strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
+    assert w.numpy() == -3 and strategy.extended._use_merge_call()

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from on_workers import run_all
-from processes import RECIPES, Cluster
+from processes import RECIPES, Cluster, Command
 from steps import Line, checkpoints, ending, facts, fit, floats
 
+import stepkit
 from stepkit import StepkitError
 
 SMALL = RECIPES / "small.py"
@@ -73,6 +74,24 @@ def test_after_a_signal_and_a_kill_it_ends_as_an_unbroken_run(cluster):
     told, _ = (worker.ends_with(0) for worker in cluster.start(*arguments, "run", "--keep", 5))
     assert f"Resuming at step {step}," in told and "Warning: " not in told
     assert ending("run") == ending("unbroken")
+
+
+def test_a_run_moves_from_one_machine_to_two_and_outlives_its_chief(cluster):
+    source = "import stepkit, time, os\nfrom steps import Line, floats\n"
+    hook = "lambda *_: time.sleep(float(os.environ.get('DAWDLE', 0)))"
+    Path("line.py").write_text(f"{source}recipe = stepkit.Recipe(Line, [floats(1, 2, 6)], hooks=[{hook}])")
+    arguments = ["train", Path("line.py").absolute(), "--run-dir", "run", "--epochs"]
+    Command(*arguments, 1).ends_with(0)
+    chief, other = cluster.start(*arguments, 1000, DAWDLE="0.1")
+    chief.wait_until(lambda: checkpoints("run")[-1] > 2)
+    chief.send(signal.SIGKILL)
+    output = other.ends_with(1)
+    assert "Worker 0 (127.0.0.1:2001) has failed" in output and "Traceback" not in output
+    total = checkpoints("run")[-1] + 2
+    assert "devices was cpu on each of 2 workers and is now cpu:3" in Command(
+        *arguments, total, "--devices", "cpu:3"
+    ).ends_with(0)
+    assert stepkit.load("run").w.numpy() == pytest.approx(-3 * total)
 
 
 @pytest.mark.parametrize("where", ["graph", "hook"])

@@ -67,7 +67,8 @@ def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Path, *
         )
     if changed:
         notices.info(f"Continuing with changes: {'; '.join(changed)}.")
-    if shifted := [each for name in _CONDITIONS for each in differences(before[name], now[name], name)]:
+    recorded = (name for name in _CONDITIONS if name in before)
+    if shifted := [each for name in recorded for each in differences(before[name], now[name], name)]:
         notices.warning(
             f"This run continues, but not exactly as an unbroken one would: {'; '.join(shifted)}. "
             "For the same bits, keep those as they were."

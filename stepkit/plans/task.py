@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from stepkit.base.epoch import ROW_KEYS, Values
@@ -55,8 +56,10 @@ class Task:
         strategy = self.setup.strategy
         is_split = strategy.num_replicas_in_sync > 1
         slots: list[Slot] = []
+        policy = keras.config.dtype_policy()
 
         def on_replica(share: Any) -> tf.Tensor:
+            keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
             statistics = batch_statistics(synced=self.setup.syncs_batch_norm) if is_split else nullcontext()
             with self.seeder.serving_unseeded_draws(), statistics:
                 logs = self._checked(inlined(self._method)(share))
@@ -75,6 +78,7 @@ class Task:
                 unconverted(on_replica), args=(split(strategy, batch, is_own_rows=self.gets_own_rows),)
             )
         if slots and is_split:
+            # In float64, in which counts stay exact. A GPU's collectives take it.
             pairs = strategy.reduce("SUM", pairs, axis=None)
         return self.sums.reserve(slots), strategy.experimental_local_results(pairs)[0]
 

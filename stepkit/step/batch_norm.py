@@ -22,8 +22,7 @@ def _moments(layer: Any, x: tf.Tensor, mask: Any, *, synced: bool) -> tuple[tf.T
     sums = _power_sums(x, mask, [axis for axis in range(x.shape.rank) if axis != layer.axis % x.shape.rank])
     rows, count, total, squares = tf.unstack(sum_over_replicas(sums) if synced or layer.synchronized else sums, 4)
     mean = tf.math.divide_no_nan(total, count)
-    centre = tf.stop_gradient(mean)  # As on one device, which a gradient penalty would tell apart.
-    variance = tf.math.divide_no_nan(squares, count) - 2 * centre * mean + centre * centre
+    variance = tf.maximum(tf.math.divide_no_nan(squares, count) - tf.square(mean), 0)
     # With no example to go by, the moving statistics stay where they are.
     return (
         tf.where(rows > 0, tf.cast(mean, x.dtype), tf.cast(layer.moving_mean, x.dtype)),
@@ -32,7 +31,7 @@ def _moments(layer: Any, x: tf.Tensor, mask: Any, *, synced: bool) -> tuple[tf.T
 
 
 def _power_sums(x: tf.Tensor, mask: Any, axes: list[int]) -> tf.Tensor:
-    """For each channel the rows, the count, the sum and the sum of squares, in float64. They are taken about the local mean."""
+    """For each channel the rows, count, sum and sum of squares, in float64. They are taken about the local mean."""
 
     def total(values: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(values, axes, keepdims=True)

@@ -2,11 +2,12 @@
 
 import os
 import signal
+import socket
 import threading
 import time
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import tensorflow as tf
 
@@ -17,6 +18,7 @@ from stepkit.step import upstream
 
 _JOBS = ("chief", "worker")
 _POLL_SECONDS = 0.1
+_CONNECT_SECONDS = 2.0
 _EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
@@ -48,32 +50,39 @@ def find_cluster(devices: Any) -> Cluster | None:
 def connect(cluster: Cluster, seconds: float) -> tf.distribute.Strategy:
     """Returns once every worker has come."""
     notices.info(f"Waiting for all {len(cluster.addresses)} workers.")
+    fix = (
+        f"Start the same command on each within peer_timeout ({seconds:g} s), and check that those ports are free "
+        "and can be reached."
+    )
+    # Inside TensorFlow the chief would wait without end, and hear no signal.
+    if cluster.index == 0 and (absent := _absent_after(cluster.addresses[1:], seconds)):
+        raise RunFailed(f"The workers did not all connect: nothing answers at {listing(absent)}. {fix}")
     upstream.limit_wait_for_cluster(cluster.spec, seconds)
     options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=seconds)
-    made: Future[tf.distribute.Strategy] = Future()
-
-    def make() -> None:
-        try:
-            made.set_result(tf.distribute.MultiWorkerMirroredStrategy(communication_options=options))
-        except Exception as error:
-            made.set_exception(error)
-
-    # In a thread, since the chief would wait without end and hear no signal.
-    deadline = time.monotonic() + seconds + _POLL_SECONDS
     try:
         with quiet_start():
-            threading.Thread(target=make, daemon=True).start()
-            while not made.done() and time.monotonic() < deadline:
-                wait([made], _POLL_SECONDS)
-                _take_back_sigterm()
+            return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    except tf.errors.OpError as error:
+        cause = error.message.splitlines()[0]
+        raise RunFailed(f"The workers {listing(cluster.addresses)} did not all connect ({cause}). {fix}") from None
+    finally:
         _take_back_sigterm()
-        return made.result(timeout=0)
-    except (TimeoutError, tf.errors.OpError) as error:
-        cause = f" ({error.message.splitlines()[0]})" if isinstance(error, tf.errors.OpError) else ""
-        raise RunFailed(
-            f"The workers {listing(cluster.addresses)} did not all connect{cause}. Start the same command on each "
-            f"within peer_timeout ({seconds:g} s), and check that those ports are free and can be reached."
-        ) from None
+
+
+def _absent_after(addresses: list[str], seconds: float) -> list[str]:
+    deadline = time.monotonic() + seconds
+    while (addresses := [each for each in addresses if not _listens(each)]) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return addresses
+
+
+def _listens(address: str) -> bool:
+    parts = urlsplit(f"//{address}")
+    try:
+        socket.create_connection((parts.hostname, parts.port or 0), timeout=_CONNECT_SECONDS).close()
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _cluster_of(resolver: Any) -> Cluster | None:

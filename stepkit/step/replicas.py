@@ -118,6 +118,8 @@ def _gather(x: Any) -> Any:
     x = tf.convert_to_tensor(x)
     if x.dtype == tf.string:
         return context.all_gather(x, axis=0)
+    if not (x.dtype.is_floating or x.dtype.is_complex):
+        return tf.cast(context.all_gather(tf.cast(x, tf.int64), axis=0), x.dtype)
     # The gradient of all_gather assumes equal shares. That of a sum of padded shares does not.
     replica = context.replica_id_in_sync_group
     counts = tf.cast(sum_over_replicas(tf.one_hot(replica, replica_count()) * tf.cast(_rows(x), "float32")), "int32")
