@@ -171,7 +171,8 @@ def test_calls_grow_to_many_steps_and_shrink_to_the_time_that_people_wait(monkey
 
     class Clocked:
         is_cold, traces, now, cost = False, 0, 0.0, 0.001
-        task = SimpleNamespace(sums=SimpleNamespace(read=dict), setup=SimpleNamespace(team=Team()))
+        task = SimpleNamespace(setup=SimpleNamespace(team=Team()))
+        wait = dict
 
         def advance(self, n):
             self.now += n * self.cost

@@ -14,7 +14,7 @@ from stepkit.base.errors import StepkitError, listing, suggestion
 from stepkit.base.selection import parse_selection
 from stepkit.base.spans import is_count, parse_duration, parse_interval
 
-PlanName = Literal["auto", "eager", "graph"]
+PlanName = Literal["auto", "eager", "graph", "xla", "fused"]
 Precision = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 BatchNormMode = Literal["synced", "local"]
 
@@ -54,9 +54,9 @@ class Options:
     run_dir: _Path = None
     # auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
     devices: Any = "auto"
-    # graph runs many steps per call; eager runs plain Python, to debug; auto is graph.
+    # auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
     plan: PlanName = "auto"
-    # CPU threads inside one op. Default: one a core, or what the run started with.
+    # CPU threads inside one op. Default: half the cores, or what the run started with.
     threads: _Count = None
     # What layers compute in. Weights, losses and sums stay float32. Default: Keras's policy, usually float32.
     precision: Precision | None = None

@@ -10,7 +10,10 @@ from stepkit.base.errors import RunFailed, StepkitError, listing, suggestion
 from stepkit.cli import exits
 
 # Each is a module here with `main(arguments) -> exit code`, imported only when it is run.
-COMMANDS = {"train": "train a recipe, or continue its run"}
+COMMANDS = {
+    "train": "train a recipe, or continue its run",
+    "bench": "measure a recipe's speed under each plan and setting",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

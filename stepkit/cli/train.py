@@ -1,15 +1,14 @@
 """`stepkit train RECIPE`."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.options import Options
-from stepkit.base.quiet import quiet_start
 from stepkit.cli import exits
 from stepkit.cli.flags import parse_flags
+from stepkit.cli.startup import import_tensorflow
 from stepkit.tools.recipe_files import find_recipe, import_recipe, shipped_recipes
 
 _CODES = {
@@ -31,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     source = find_recipe(arguments[0])
     exits.pause_on_signals()
     exits.leave_on_second_ctrl_c()
-    _import_tensorflow()
+    import_tensorflow()
     from stepkit.driver.train import train_with
 
     recipe = import_recipe(source)
@@ -40,12 +39,3 @@ def main(arguments: Sequence[str]) -> int:
         arguments[1:], defaults, recipe.config, prog=f"stepkit train {arguments[0]}", description=_DESCRIPTION
     )
     return _CODES[train_with(dataclasses.replace(recipe, config=config, options=defaults), changes, source).status]
-
-
-def _import_tensorflow() -> None:
-    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-    with quiet_start():
-        import tensorflow as tf
-
-        tf.config.list_physical_devices()

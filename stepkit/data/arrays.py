@@ -1,5 +1,6 @@
 """Data in memory."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,8 +9,11 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
-from stepkit.data.batches import BLOCK_BYTES, Block, block_of_one, components, on_host, spec_of
+from stepkit.data.batches import BLOCK_BYTES, Block, Picks, block_of_one, components, on_host, spec_of
 from stepkit.data.passes import Pass
+
+# A fixed size, so that a resumed run decides alike. Beside more data, a step is seldom short enough to gain.
+_DEVICE_BYTES = 2**30
 
 
 class Arrays:
@@ -52,12 +56,16 @@ class ArraysPass(Pass):
         self._source = source
         self.length = len(source)
         self.examples = min(source._examples, self.length * source.batch_size)
+        self._full_batches = self.examples // source.batch_size
         order = np.random.default_rng(seed).permutation if source.shuffle else np.arange
         self._order = order(source._examples)[: self.examples]
         leaves = [leaf for leaf in tf.nest.flatten(source.arrays) if leaf is not None]
         self._is_dense = all(isinstance(leaf, np.ndarray) for leaf in leaves)
         row_bytes = sum(leaf.nbytes // len(leaf) for leaf in leaves) if self._is_dense else 0
         self._block_steps = math.ceil(BLOCK_BYTES / max(1, row_bytes * source.batch_size))
+        is_numeric = self._is_dense and all(leaf.dtype.kind not in "USO" for leaf in leaves)
+        self.fits_on_device = is_numeric and row_bytes * source._examples <= _DEVICE_BYTES
+        self._on_device: Picks | None = None
 
     @property
     def ended(self) -> bool:
@@ -67,14 +75,32 @@ class ArraysPass(Pass):
         return self._rows(min(self.offset, self.length - 1), steps=1)
 
     def feed(self, limit: int) -> Block:
-        full_batches_left = self.examples // self._source.batch_size - self.offset
-        steps = max(1, min(limit, full_batches_left, self._block_steps))
+        steps = max(1, min(limit, self._full_batches - self.offset, self._block_steps))
         if steps == 1 or not self._is_dense:
             return block_of_one(self.peek())
         rows = self._rows(self.offset, steps)
         stacks = [each.reshape(steps, self._source.batch_size, *each.shape[1:]) for each in components(rows)]
         first = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf[: self._source.batch_size], rows)
         return Block(spec_of(first), stacks, steps)
+
+    def picks(self, limit: int) -> Picks | None:
+        """Only full batches. Each pass copies the arrays anew, as a hook may change them."""
+        size, full = self._source.batch_size, self._full_batches
+        if not self.fits_on_device or self.offset >= full:
+            return None
+        if self._on_device is None:
+            arrays = list(map(tf.convert_to_tensor, components(self._source.arrays)))
+            order = tf.constant(self._order[: full * size].reshape(full, size), tf.int32)
+            self._on_device = Picks(self.spec(), arrays, order, 0, full)
+        return dataclasses.replace(self._on_device, first=self.offset, steps=min(limit, full - self.offset))
+
+    def stand_in(self) -> Arrays | None:
+        source = self._source
+        size = min(source.batch_size, source._examples)  # A short last batch would need a trace of its own.
+        return Arrays(source.arrays, size, shuffle=source.shuffle, drop_remainder=True) if self._is_dense else None
+
+    def close(self) -> None:
+        self._on_device = None
 
     def skip(self, limit: int) -> int:
         return min(limit, self.length - self.offset)

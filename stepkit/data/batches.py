@@ -26,6 +26,17 @@ class Block:
     steps: int
 
 
+@dataclass(frozen=True)
+class Picks:
+    """Consecutive batches, as row numbers into arrays that stay on the device."""
+
+    spec: Any  # Of one batch.
+    arrays: list[tf.Tensor]  # One for each of `components(batch)`.
+    order: tf.Tensor  # The rows of each full batch of the pass.
+    first: int
+    steps: int
+
+
 def block_of_one(batch: Any) -> Block:
     return Block(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
 

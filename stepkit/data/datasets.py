@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from stepkit.data.passes import Pass, Pipe
 from stepkit.step import upstream
+from stepkit.step.functions import unconverted
 
 
 class DatasetPass(Pass):
@@ -47,6 +48,22 @@ class DatasetPass(Pass):
                 return count
         return limit
 
+    def stand_in(self) -> tf.data.Dataset | None:
+        specs = tf.nest.flatten(self._pipe.spec)
+        is_fixed = all(isinstance(each, tf.TensorSpec) and each.shape[1:].is_fully_defined() for each in specs)
+        return repeated(self._pipe.batch, self._pipe.spec) if is_fixed else None
+
     def _pull(self) -> None:
         index, self._pipe.batch = next(self._pipe.iterator, (-1, self._pipe.batch))
         self._pipe.index = int(index)
+
+
+def repeated(batch: Any, spec: Any) -> tf.data.Dataset:
+    """One batch without end. It keeps the open axes of `spec`, so that the same graph serves it."""
+
+    def opened(leaf: Any, its_spec: Any) -> Any:
+        is_dense = isinstance(its_spec, tf.TensorSpec)
+        return tf.compat.v1.placeholder_with_default(leaf, its_spec.shape) if is_dense else leaf
+
+    once = tf.data.Dataset.from_tensors([0]).map(unconverted(lambda _: tf.nest.map_structure(opened, batch, spec)))
+    return once.cache().repeat()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from stepkit.data.batches import Block, spec_of
+from stepkit.data.batches import Block, Picks, spec_of
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Pass(ABC):
     length: int | None = None  # In batches, where that is known.
     examples: int | None = None
     endless = False
+    fits_on_device = False  # It gives `picks`.
     skips_freely = False  # Without making the batches.
     holds_own_rows = False  # Its batches are this worker's part of the global ones.
 
@@ -46,6 +47,14 @@ class Pass(ABC):
     @abstractmethod
     def skip(self, limit: int) -> int:
         """Drops up to `limit` batches, and says how many. The caller then adds to `offset`."""
+
+    def picks(self, limit: int) -> Picks | None:
+        """Like `feed`, from data that stays on the device. None where a batch has to be fed."""
+        return None
+
+    def stand_in(self) -> Any:
+        """A source for trials, which feeds like this one and uses none of it. None if the shapes may vary."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Called once, when the pass is left."""

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.data.arrays import Arrays, ArraysPass
+from stepkit.data.cached import CachedPass
 from stepkit.data.datasets import DatasetPass
 from stepkit.data.iterables import IterablePass, is_indexed
 from stepkit.data.own_rows import LoadedPass, OwnRows, loaded_dataset
@@ -46,6 +47,8 @@ def open_pass(source: Any, seed: int, portion: Portion, *, repeat: bool, after: 
         return opened
     if isinstance(source, OwnRows):
         return LoadedPass(open_pass(source.batches, seed, portion, repeat=repeat), source.load, portion, seed)
+    if isinstance(source, CachedPass):
+        return source
     if isinstance(source, Arrays):
         return ArraysPass(source, seed)
     if isinstance(source, tf.data.Dataset):
@@ -77,7 +80,7 @@ def _batches_of(source: Any) -> Any:
 
 
 def _check(source: Any, what: str) -> None:
-    if isinstance(source, Arrays | EachPass | tf.data.Dataset):
+    if isinstance(source, Arrays | CachedPass | EachPass | tf.data.Dataset):
         return
     is_tuple_of_arrays = isinstance(source, tuple) and source and all(map(_is_array, source))
     if _is_array(source) or isinstance(source, Mapping) or is_tuple_of_arrays:

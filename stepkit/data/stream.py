@@ -55,6 +55,9 @@ class Stream:
             self._pass.close()
         self._pass = None
 
+    def stand_in(self) -> "Stream":
+        return Stream(self.current.stand_in(), self._seed, for_training=True)
+
     def replay_evaluations(self, count: int, batches: int | None) -> Iterator[int]:
         """A source that shuffles by itself must be read as often as the run has read it. Yields like `seek`."""
         if self.passes_are_independent or not count:

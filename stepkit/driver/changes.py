@@ -22,7 +22,7 @@ _DEFINING_OPTIONS = ("seed", "steps_per_epoch")
 _CONDITIONS = ("devices", "plan", "threads", "batch_norm", "precision", "deterministic", "versions")
 
 
-def facts_of(job: Job, plan: str) -> dict[str, Any]:
+def facts_of(job: Job) -> dict[str, Any]:
     options, strategy, source = job.options, job.strategy, job.source
     device_names = devices.describe(strategy)
     given = options if isinstance(options.devices, str) else dataclasses.replace(options, devices=device_names)
@@ -31,19 +31,23 @@ def facts_of(job: Job, plan: str) -> dict[str, Any]:
         "config": as_json(job.recipe.config),
         "options": as_json(given),
         "devices": device_names,
-        "plan": plan,
+        "plan": options.plan,
         "threads": threads if len(set(threads)) > 1 else threads[0],
         "batch_norm": options.batch_norm if strategy.num_replicas_in_sync > 1 else "synced",
         "precision": precision(),
         "deterministic": options.deterministic,
-        "versions": {
-            "stepkit": metadata.version("stepkit"),
-            "tensorflow": tf.__version__,
-            "keras": keras.__version__,
-            "numpy": np.__version__,
-            "python": ".".join(platform.python_version_tuple()[:2]),
-        },
+        "versions": versions(),
         "recipe": source and {"path": str(source.resolve()), "sha256": source_digest(source)},
+    }
+
+
+def versions() -> dict[str, str]:
+    return {
+        "stepkit": metadata.version("stepkit"),
+        "tensorflow": tf.__version__,
+        "keras": keras.__version__,
+        "numpy": np.__version__,
+        "python": ".".join(platform.python_version_tuple()[:2]),
     }
 
 

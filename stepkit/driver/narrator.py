@@ -29,12 +29,12 @@ class Narrator:
         self._epoch_began = time.monotonic()
         self._rates = trainee.optimizer_values()
 
-    def summary(self, facts: dict[str, Any], run_dir: Path | None) -> None:
+    def summary(self, facts: dict[str, Any], why_this_plan: str | None, run_dir: Path | None) -> None:
         options = self._options
         totals = [(options.epochs, "epoch"), (options.steps, "step")]
         rows = [
             ("devices", f"{facts['devices']}, {text.counted(thread_count(), 'thread')}"),
-            ("plan", facts["plan"]),
+            ("plan", facts["plan"] + (f" ({why_this_plan})" if why_this_plan else "")),
             *([("precision", facts["precision"])] if facts["precision"] != "float32" else []),
             *((name, self._parameters(name)) for name in self._trainee.record.members("models")),
             ("data", self._data()),

@@ -1,5 +1,6 @@
 """From a job to a step that is built, restored and ready for its next batch."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from stepkit.data.stream import Stream
 from stepkit.driver.changes import facts_of, review_changes
 from stepkit.driver.job import Job
 from stepkit.driver.likeness import require_same_data, require_same_job
+from stepkit.driver.planning import kept_plan, settle_plan
 from stepkit.driver.progress import Progress, planned_steps
 from stepkit.driver.replay import replay, replay_evaluations
 from stepkit.driver.restoring import AnyRestore, build_and_restore, describe, restore_foreign, restore_own
@@ -30,19 +32,20 @@ class Start:
     progress: Progress
     facts: dict[str, Any]  # For run.json.
     restored: list[str]  # What was restored and what was not, in sentences.
+    why_this_plan: str | None
+    build_seconds: float
 
 
 def start(job: Job) -> Start:
     options, storage = job.options, job.storage
-    plan = "graph" if options.plan == "auto" else options.plan
-    facts = facts_of(job, plan)
+    facts = facts_of(job)
     require_same_job(job.team, facts, job.strategy.num_replicas_in_sync)
-    saved = storage.last_checkpoint() if storage else None
+    saved = checkpoint_from_chief(job.team, storage.last_checkpoint() if storage else None)
+    progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
+    facts["plan"] = progress.plan = kept_plan(job, progress)
     if storage and saved:
         review_changes(storage.folder.facts, facts, storage.path, allowed=options.allow_changes)
-    saved = checkpoint_from_chief(job.team, saved)
-    progress = Progress() if saved is None else Progress.from_json(saved[1].progress)
-    progress.seed, progress.config, progress.plan = options.seed, facts["config"], plan
+    progress.seed, progress.config = options.seed, facts["config"]
     progress.precision = facts["precision"]
     progress.recipe_sha256 = facts["recipe"] and facts["recipe"]["sha256"]
 
@@ -50,7 +53,8 @@ def start(job: Job) -> Start:
     if not progress.iteration:
         planned = planned_steps(options, options.steps_per_epoch or data.current.length)
         progress.total_steps = None if planned is None else max(1, planned)  # Schedules refuse a length of 0.
-    trainee = Trainee(_build_step(job, progress), plan, data, eval_data)
+    began = time.perf_counter()
+    trainee = Trainee(_build_step(job, progress), progress.plan, data, eval_data)
     trainee.resume_from(progress)
 
     restore: AnyRestore | None
@@ -59,7 +63,10 @@ def start(job: Job) -> Start:
         restore = restore_foreign(trainee, options)
     else:
         restore = restore_own(trainee, saved[1], saved[0], progress, options)
-    return Start(trainee, progress, facts, _enter_epoch(job, trainee, progress, restore))
+    restored = _enter_epoch(job, trainee, progress, restore)
+    why = settle_plan(job, trainee, progress)
+    facts["plan"] = progress.plan = trainee.training.name
+    return Start(trainee, progress, facts, restored, why, time.perf_counter() - began)
 
 
 def _seeded_part(job: Job, name: str) -> Any:

@@ -16,7 +16,7 @@ class Pace:
     """Advances a plan in calls that last about as long as people will wait."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
         self._length = 1
         self._recent_steps = self._recent_seconds = 0.0
 
@@ -27,12 +27,12 @@ class Pace:
     def advance(self, *limits: int | None) -> int:
         """One call, of no more steps than any limit."""
         # After a change the step may be far slower. A worker can only go as far as all the others.
-        self._length = min(self._plan.task.setup.team.gather("a call", 1 if self._plan.is_cold else self._length))
-        began, traces = time.perf_counter(), self._plan.traces
-        steps = self._plan.advance(min([self._length, *(limit for limit in limits if limit is not None)]))
-        self._plan.task.sums.read()  # Waits for the device.
+        self._length = min(self.plan.task.setup.team.gather("a call", 1 if self.plan.is_cold else self._length))
+        began, traces = time.perf_counter(), self.plan.traces
+        steps = self.plan.advance(min([self._length, *(limit for limit in limits if limit is not None)]))
+        self.plan.wait()
         seconds = time.perf_counter() - began
-        if self._plan.traces != traces:  # Then this call says nothing of the speed.
+        if self.plan.traces != traces:  # Then this call says nothing of the speed.
             return steps
         affordable = int(_CALL_SECONDS * steps / seconds)
         self._length = max(1, min(affordable, max(self._length, steps * _GROWTH), _LONGEST_CALL))

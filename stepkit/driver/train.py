@@ -1,6 +1,7 @@
 """`stepkit.train`."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,12 @@ def train(recipe: Recipe, **options: Any) -> Run:
 
 
 def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
-    options = override(recipe.options, **changes)
+    with open_job(recipe, override(recipe.options, **changes), source, keep_is_given="keep" in changes) as job:
+        return _run(job)
+
+
+@contextmanager
+def open_job(recipe: Recipe, options: Options, source: Path | None, *, keep_is_given: bool = False) -> Iterator[Job]:
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
     cluster = find_cluster(options.devices)
     is_chief = cluster is None or cluster.index == 0
@@ -53,12 +59,12 @@ def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> 
         interrupts.team = team
         with (
             team.working(),
-            open_storage(options, keep_is_given="keep" in changes) if is_chief else nullcontext() as storage,
+            open_storage(options, keep_is_given=keep_is_given) if is_chief else nullcontext() as storage,
             reporter.logging_failure(),
             team.explaining(),
             explaining_tensorflow(),
         ):
-            return _run(Job(recipe, options, source, strategy, team, storage, reporter, interrupts))
+            yield Job(recipe, options, source, strategy, team, storage, reporter, interrupts)
 
 
 def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distribute.Strategy, Team]:
@@ -98,7 +104,7 @@ def _open_loop(job: Job) -> Loop:
     # An epoch that awaits its evaluation has not reported its last step.
     job.reporter.begin_records(job.run_dir, kept_through=progress.iteration - progress.epoch_is_trained)
     loop = Loop(job, started.trainee, progress, history)
-    loop.narrator.summary(started.facts, job.run_dir)
+    loop.narrator.summary(started.facts, started.why_this_plan, job.run_dir)
     for sentence in started.restored:
         notices.info(sentence)
     if progress.iteration and not progress.is_over(job.options):

@@ -13,6 +13,7 @@ from stepkit.data.specs import encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.progress import Progress
 from stepkit.driver.sharing import following_the_chief
+from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.eager import EagerPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
@@ -25,7 +26,7 @@ from stepkit.step.loss_scale import scaling_values
 from stepkit.step.randomness import OwnRandomness, Seeder
 from stepkit.step.settings import Settings
 
-PLANS: dict[str, type[Plan]] = {"eager": EagerPlan, "graph": GraphPlan}
+PLANS: dict[str, type[Plan]] = {each.name: each for each in (EagerPlan, GraphPlan, XlaPlan, FusedPlan)}
 
 
 class Trainee:
@@ -47,8 +48,14 @@ class Trainee:
                     f"The recipe has eval_data, but {record.name} has no evaluate method. Add "
                     "`def evaluate(self, batch)`, which returns a dict of values, or drop eval_data."
                 )
-            self.evaluation = PLANS[plan](Task(setup, "evaluate", record.evaluate), eval_data)
-        self.plans = [each for each in (self.training, self.evaluation) if each is not None]
+            # Never compiled: it is a small part of a run, and XLA would let bad labels through.
+            self.evaluation = (EagerPlan if plan == "eager" else GraphPlan)(
+                Task(setup, "evaluate", record.evaluate), eval_data
+            )
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [each for each in (self.training, self.evaluation) if each is not None]
 
     def note_in(self, progress: Progress) -> None:
         """The state of the plans, which is in no variable."""

@@ -1,12 +1,11 @@
 """Looks through a traced step for what no checkpoint can hold."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
 
 from stepkit.base.errors import listing
 from stepkit.base.notices import notices
 from stepkit.plans.task import Task
+from stepkit.plans.traced import TracedStep
 from stepkit.step.inventory import replica_parts
 
 _STATEFUL_RANDOM_OP = re.compile(
@@ -14,11 +13,11 @@ _STATEFUL_RANDOM_OP = re.compile(
 )
 
 
-def audit(task: Task, functions: list[Any]) -> None:
+def audit(task: Task, traced: TracedStep) -> None:
     if not task.setup.is_saved:
         return
     where = f"{task.record.name}.{task.name}"
-    ops = {op for function in functions for op in _op_types(function)}
+    ops = traced.op_types
     if random_ops := set(filter(_STATEFUL_RANDOM_OP.fullmatch, ops)):
         notices.warning(
             f"{where} draws from raw tf.random ops ({listing(random_ops)}), whose state cannot be saved, so a "
@@ -28,14 +27,8 @@ def audit(task: Task, functions: list[Any]) -> None:
         notices.warning(f"{where} changes a tf.lookup table, which no checkpoint holds. Keep that state in variables.")
     listed = [*task.setup.inventory.distinct_variables(), task.seeder.fallback_state]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
-    if unsaved := {each.name for function in functions for each in function.variables if id(each) not in saved}:
+    if unsaved := {each.name for each in traced.variables.values() if id(each) not in saved}:
         notices.warning(
             f"{where} uses variables that the step does not hold ({listing(sorted(unsaved)[:3])}), so no "
             "checkpoint has them. If they change, keep them, or their model, in an attribute of the step."
         )
-
-
-def _op_types(function: Any) -> Iterator[str]:
-    graph = function.graph.as_graph_def()
-    for nodes in (graph.node, *(each.node_def for each in graph.library.function)):
-        yield from (node.op for node in nodes)

@@ -14,6 +14,8 @@ from stepkit.step.randomness import OwnRandomness
 
 
 class EagerPlan(Plan):
+    name = "eager"
+
     def build(self, *, thoroughly: bool = False) -> None:
         # Tracing would trip over the very code that this plan is for, so it runs real steps and undoes them.
         self.task.setup.inventory.refresh()

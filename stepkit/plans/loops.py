@@ -1,58 +1,82 @@
 """The loops inside the graph, one for each way in which data reaches it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from stepkit.data.batches import Block, components, from_components
+from stepkit.data.batches import Block, Picks, components, from_components
 from stepkit.data.passes import Pipe
 
-Step = Callable[[Any, tf.Tensor, tf.Tensor], tf.Tensor]  # (batch, index in this call, totals) to totals.
-StepFrom = Callable[[tf.Tensor], Step]  # Given the number of steps before this call.
 
-_START = tf.TensorSpec([], tf.int64)
-_COUNT = tf.TensorSpec([], tf.int32)
-_TOTALS = tf.TensorSpec([None, 2], tf.float64)
+class Call(NamedTuple):
+    """Tensors, so that no value of theirs is compiled in."""
+
+    start: tf.Tensor  # Steps before this call.
+    phases: tf.Tensor  # Of `every`.
+    limit: tf.Tensor
+    totals: tf.Tensor
+
+
+Step = Callable[[Any, tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]  # (batch, start, phases, index, totals)
+Loop = Callable[[Any, Call], tuple[int, tf.Tensor]]  # From a feed to the steps done and the new totals.
+
+_CALL = Call(
+    tf.TensorSpec([], tf.int64),
+    tf.TensorSpec([None], tf.int32),
+    tf.TensorSpec([], tf.int32),
+    tf.TensorSpec([None, 2], tf.float64),
+)
 
 
 def traced(function: Any, *signature: Any) -> Any:
     return function.get_concrete_function(*signature)
 
 
-def over_block(spec: Any, step_from: StepFrom) -> Callable[[Block, int, tf.Tensor], tf.Tensor]:
+def over_block(spec: Any, step: Step) -> Loop:
     stacked = [tf.TensorSpec(tf.TensorShape([None]).concatenate(each.shape), each.dtype) for each in components(spec)]
 
-    @tf.function(autograph=False, input_signature=[stacked, _START, _COUNT, _TOTALS])
-    def loop(stacks: list[tf.Tensor], start: tf.Tensor, steps: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
-        step = step_from(start)
+    @tf.function(autograph=False)
+    def loop(stacks: list[tf.Tensor], call: Call) -> tf.Tensor:
+        # Unlike a gather, such a slice shares the block's memory.
+        return _repeat(step, call, lambda index: from_components(spec, [stack[index] for stack in stacks]))
 
-        def body(index: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            batch = from_components(spec, [tf.gather(stack, index) for stack in stacks])
-            return index + 1, step(batch, index, totals)
+    concrete = traced(loop, stacked, _CALL)
 
-        return tf.while_loop(lambda index, _: index < steps, body, (0, totals), parallel_iterations=1)[1]
-
-    concrete = traced(loop)
-
-    def run(block: Block, start: int, totals: tf.Tensor) -> tf.Tensor:
+    def run(block: Block, call: Call) -> tuple[int, tf.Tensor]:
         stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)]
-        return concrete(stacks, tf.constant(start, tf.int64), tf.constant(block.steps), totals)
+        return block.steps, concrete(stacks, call._replace(limit=tf.constant(block.steps)))
 
     return run
 
 
-def over_pipe(spec: Any, step_from: StepFrom) -> Callable[[Pipe, int, int, tf.Tensor], tuple[int, tf.Tensor]]:
+def over_picks(spec: Any, step: Step) -> Loop:
+    """Compiled as a whole. It gathers, since XLA would compile a slice anew for each offset."""
+
+    @tf.function(autograph=False, jit_compile=True)
+    def loop(arrays: list[tf.Tensor], order: tf.Tensor, first: tf.Tensor, call: Call) -> tf.Tensor:
+        def batch_at(index: tf.Tensor) -> Any:
+            rows = tf.gather(order, first + index)
+            return from_components(spec, [tf.gather(array, rows) for array in arrays])
+
+        return _repeat(step, call, batch_at)
+
+    def run(picks: Picks, call: Call) -> tuple[int, tf.Tensor]:
+        limit = tf.constant(picks.steps)
+        return picks.steps, loop(picks.arrays, picks.order, tf.constant(picks.first), call._replace(limit=limit))
+
+    return run
+
+
+def over_pipe(spec: Any, step: Step) -> Loop:
     # The waiting batch goes round the loop as its dense parts, whose shapes may change from batch to batch.
     parts = components(spec)
-    shapes = (_COUNT.shape, _TOTALS.shape, _START.shape, [each.shape for each in parts])
+    shapes = (_CALL.limit.shape, _CALL.totals.shape, _CALL.start.shape, [each.shape for each in parts])
 
     @tf.function(autograph=False)
-    def loop(iterator: Any, waiting: Any, start: tf.Tensor, limit: tf.Tensor, totals: tf.Tensor) -> Any:
-        step = step_from(start)
-
+    def loop(iterator: Any, waiting: Any, call: Call) -> Any:
         def body(index: tf.Tensor, totals: tf.Tensor, _: tf.Tensor, waiting: list[tf.Tensor]) -> Any:
-            totals = step(from_components(spec, waiting), index, totals)
+            totals = step(from_components(spec, waiting), call.start, call.phases, index, totals)
             following = iterator.get_next_as_optional()
             place, *waiting = tf.cond(
                 following.has_value(),
@@ -62,16 +86,25 @@ def over_pipe(spec: Any, step_from: StepFrom) -> Callable[[Pipe, int, int, tf.Te
             return index + 1, totals, place, waiting
 
         def goes_on(index: tf.Tensor, totals: tf.Tensor, place: tf.Tensor, _: Any) -> tf.Tensor:
-            return (index < limit) & (place > 0)
+            return (index < call.limit) & (place > 0)
 
-        state = (0, totals, tf.constant(1, tf.int64), waiting)
+        state = (0, call.totals, tf.constant(1, tf.int64), waiting)
         return tf.while_loop(goes_on, body, state, shapes, parallel_iterations=1)
 
-    def run(pipe: Pipe, start: int, limit: int, totals: tf.Tensor) -> tuple[int, tf.Tensor]:
-        traced = loop.get_concrete_function(pipe.iterator, parts, _START, _COUNT, _TOTALS)
-        arguments = (components(pipe.batch), tf.constant(start, tf.int64), tf.constant(limit), totals)
-        steps, totals, place, waiting = traced(pipe.iterator, *arguments)
+    def run(pipe: Pipe, call: Call) -> tuple[int, tf.Tensor]:
+        concrete = traced(loop, pipe.iterator, parts, _CALL)
+        steps, totals, place, waiting = concrete(pipe.iterator, components(pipe.batch), call)
         pipe.index, pipe.batch = int(place), from_components(spec, waiting)
         return int(steps), totals
 
     return run
+
+
+LOOPS: dict[type, Callable[[Any, Step], Loop]] = {Block: over_block, Picks: over_picks, Pipe: over_pipe}
+
+
+def _repeat(step: Step, call: Call, batch_at: Callable[[tf.Tensor], Any]) -> tf.Tensor:
+    def body(index: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return index + 1, step(batch_at(index), call.start, call.phases, index, totals)
+
+    return tf.while_loop(lambda index, _: index < call.limit, body, (0, call.totals), parallel_iterations=1)[1]

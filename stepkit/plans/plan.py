@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+import tensorflow as tf
+
 from stepkit.data.specs import Specs
 from stepkit.data.stream import Stream
 from stepkit.plans.task import Task
@@ -9,6 +11,8 @@ from stepkit.plans.task import Task
 
 class Plan(ABC):
     """Runs a task over a stream. How the steps are cut into calls of `advance` never changes their bits."""
+
+    name: str
 
     def __init__(self, task: Task, stream: Stream) -> None:
         self.task = task
@@ -28,6 +32,12 @@ class Plan(ABC):
             self.stream.moved(steps)
         self.is_cold = False
         return self.done - start
+
+    def wait(self) -> None:
+        """Until the devices have done all steps. Call it before a clock is read."""
+        self.task.sums.totals.numpy()
+        if tf.config.get_visible_devices("GPU"):
+            tf.test.experimental.sync_devices()
 
     @abstractmethod
     def build(self, *, thoroughly: bool = False) -> None:

@@ -35,7 +35,7 @@ def start(
     with quiet_start():
         gpus = tf.config.get_visible_devices("GPU")
     if not upstream.runtime_has_started():
-        _configure(gpus, threads or usual_threads)
+        _configure(gpus, threads or usual_threads or default_threads())
     elif threads not in (None, thread_count()):
         raise StepkitError(
             f"threads is {threads}, but TensorFlow has already started with {thread_count()}. {_TOO_LATE}"
@@ -52,9 +52,16 @@ def start(
 
 
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    from_environment = int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0))
-    return tf.config.threading.get_intra_op_parallelism_threads() or from_environment or cores
+    return _chosen_threads() or core_count()
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_threads() -> int:
+    """A training step runs several ops at once, and their threads would fight over the cores."""
+    return _chosen_threads() or max(1, core_count() // 2)
 
 
 def describe(strategy: tf.distribute.Strategy) -> str:
@@ -76,9 +83,12 @@ def _supported(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
     return strategy
 
 
-def _configure(gpus: list[Any], threads: int | None) -> None:
-    if threads is not None:
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
+def _chosen_threads() -> int:
+    return tf.config.threading.get_intra_op_parallelism_threads() or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0))
+
+
+def _configure(gpus: list[Any], threads: int) -> None:
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
     # A GPU that the user has split into logical devices has a fixed size.
     if not any(tf.config.get_logical_device_configuration(gpu) for gpu in gpus):
         for gpu in gpus:

@@ -1,5 +1,7 @@
 """Finds weights that training has turned non-finite, and optimizers that no longer update."""
 
+import math
+
 import tensorflow as tf
 
 from stepkit.step.inventory import Inventory, Key
@@ -18,8 +20,10 @@ class Health:
                 self._began_finite[key] = _is_finite(variable)
 
     def first_bad(self) -> Key | None:
-        weights = self._weights().items()
-        return next((key for key, each in weights if self._began_finite.get(key, True) and not _is_finite(each)), None)
+        weights = {key: each for key, each in self._weights().items() if self._began_finite.get(key, True)}
+        sums = [_sum(each) for each in weights.values()]  # All are under way before the first is waited for.
+        suspects = (key for key, total in zip(weights, sums, strict=True) if not math.isfinite(total.numpy()))
+        return next((key for key in suspects if not _is_finite(weights[key])), None)
 
     def first_stalled(self) -> str | None:
         for key, optimizer in self._inventory.optimizers.items():
@@ -36,6 +40,10 @@ class Health:
         }
 
 
+def _sum(variable: tf.Variable) -> tf.Tensor:
+    """A finite sum settles it in one pass with no temporary; only an overflow needs the closer look."""
+    return tf.reduce_sum(variable.read_value())
+
+
 def _is_finite(variable: tf.Variable) -> bool:
-    # A finite sum settles it in one pass with no temporary; only an overflow needs the closer look.
-    return bool(tf.math.is_finite(tf.reduce_sum(variable)) or tf.reduce_all(tf.math.is_finite(variable)))
+    return math.isfinite(_sum(variable).numpy()) or bool(tf.reduce_all(tf.math.is_finite(variable)))

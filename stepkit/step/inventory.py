@@ -133,7 +133,11 @@ def per_replica_keys(inventory: Inventory) -> set[Key]:
 
 def snapshot(inventory: Inventory) -> Callable[[], None]:
     """A function that puts every variable back as it is now. A value is only copied once it is written to."""
-    parts = [part for variable in inventory.distinct_variables() for part in replica_parts(variable)]
+    return snapshot_of(inventory.distinct_variables())
+
+
+def snapshot_of(variables: list[tf.Variable]) -> Callable[[], None]:
+    parts = list({id(part): part for variable in variables for part in replica_parts(variable)}.values())
     values = [part.read_value() for part in parts]
 
     def undo() -> None:

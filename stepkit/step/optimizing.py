@@ -16,6 +16,7 @@ from stepkit.base.notices import notices
 from stepkit.step import upstream
 from stepkit.step.functions import shadowed, unconverted
 from stepkit.step.gradients import Gradients, are_finite, times
+from stepkit.step.kernels import updating_with_kernels
 from stepkit.step.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
 from stepkit.step.replicas import sum_over_replicas
 
@@ -88,7 +89,8 @@ def _update(
     def across_replicas(strategy: tf.distribute.Strategy, gradients: Gradients, is_finite: Any) -> None:
         update = functools.partial(strategy.extended.call_for_each_replica, unconverted(in_replica), (gradients,))
         is_finite = strategy.experimental_local_results(is_finite)[0]  # All replicas have seen the same sum.
-        with upstream.applying_summed_gradients(strategy, branches=bool(optimizer.gradient_accumulation_steps)):
+        branches = bool(optimizer.gradient_accumulation_steps)
+        with upstream.applying_summed_gradients(strategy, branches=branches), updating_with_kernels(optimizer):
             tf.cond(is_finite, update, lambda: None) if skips_overflow else update()
         if scaling is not None and is_finite is not None:
             scaling.note(is_finite)

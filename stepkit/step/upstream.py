@@ -17,7 +17,7 @@ from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import Coordin
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config
+from tensorflow.python.framework import config, op_def_registry
 
 from stepkit.base.errors import StepkitError
 
@@ -33,6 +33,10 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_xla_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def is_stateful(op_type: str) -> bool:
+    return bool(getattr(op_def_registry.get(op_type), "is_stateful", False))  # The name of a function has no entry.
 
 
 def runtime_has_started() -> bool:
@@ -144,6 +148,13 @@ def learning_rate_source(optimizer: Any) -> Any:
 
 def trained_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
+
+
+def slots_of(optimizer: Any, variable: Any) -> list[tf.Variable]:
+    """Adam's two moments, or SGD's momentum."""
+    is_sgd = isinstance(optimizer, keras.optimizers.SGD)
+    slots = [optimizer.momentums] if is_sgd else [optimizer._momentums, optimizer._velocities]
+    return [each[optimizer._get_variable_index(variable)].value for each in slots]
 
 
 def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:

@@ -87,14 +87,17 @@ def _key_name(key: Any, index: int) -> str:
 
 
 def _attributes(value: Any) -> Children:
-    slots = (
-        (name, getattr(value, name, None))
-        for cls in type(value).__mro__
-        for name, member in vars(cls).items()
-        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
-    )
+    slots = ((name, getattr(value, name, None)) for name in _slot_names(value.__class__))
     attributes = (*getattr(value, "__dict__", {}).items(), *slots)
     return ((name, item) for name, item in attributes if not name.startswith("_self_"))  # TensorFlow's tracking.
+
+
+@functools.cache
+def _slot_names(cls: type) -> list[str]:
+    members = (each for base in cls.__mro__ for each in vars(base).items())
+    return [
+        name for name, each in members if isinstance(each, types.MemberDescriptorType) and not name.startswith("__")
+    ]
 
 
 def _layer_children(layer: Any) -> Children:

@@ -85,7 +85,12 @@ def _trainee(recipe: Recipe, progress: Progress) -> Trainee:
     specs = {task: list(map(decode_spec, known)) for task, known in progress.specs.items()}
     # The graph plan only traces from the specs. The eager plan runs a step on zeros, and undoes it.
     data = {task: Stream([blank_batch(known[0])], progress.seed, for_training=True) for task, known in specs.items()}
-    trainee = Trainee(setup, progress.plan, data["train"], data.get("evaluate") if record.evaluate else None)
+    trainee = Trainee(
+        setup,
+        "eager" if progress.plan == "eager" else "graph",
+        data["train"],
+        data.get("evaluate") if record.evaluate else None,
+    )
     trainee.rebuilt_in = progress.rebuilt_in
     for plan in trainee.plans:
         plan.specs.known = specs[plan.task.name]

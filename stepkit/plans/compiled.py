@@ -1,0 +1,125 @@
+"""The plans that use XLA: `xla` compiles each step, and `fused` the loop around it too."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.notices import notices
+from stepkit.data.batches import Picks, as_tensors
+from stepkit.data.stream import Stream
+from stepkit.plans.graph import Feed, GraphPlan
+from stepkit.plans.loops import Step
+from stepkit.plans.task import Task
+from stepkit.plans.traced import TracedStep
+
+
+class CannotCompile(StepkitError):
+    def __init__(self, plan: str, reason: str) -> None:
+        super().__init__(f"The plan {plan} cannot run this step: {reason}. Set plan to graph or auto.")
+        self.reason = reason
+
+
+class XlaPlan(GraphPlan):
+    name = "xla"
+
+    def __init__(self, task: Task, stream: Stream) -> None:
+        super().__init__(task, stream)
+        self.may_fall_back = False  # To the graph plan, for a later trace that does not compile.
+        self.has_checked = False  # A batch has run uncompiled.
+        self._rehearsed: set[TracedStep] = set()
+        self._uncompiled: set[TracedStep] = set()
+
+    def forget(self) -> None:
+        super().forget()
+        self._rehearsed, self._uncompiled = set(), set()
+
+    def _require_compilable(self, traced: TracedStep) -> None:
+        """As far as that shows without compiling."""
+        setup = self.task.setup
+        unfit = (key for key, layer in setup.inventory.layers.items() if not layer.supports_jit)
+        on_gpu = any("GPU" in each.device for each in traced.variables.values())
+        narrow = (each.name for each in traced.variables.values() if on_gpu and each.dtype == tf.int32)
+        if setup.strategy.num_replicas_in_sync > 1:
+            raise CannotCompile(self.name, "XLA takes one device")
+        if (layer := max(unfit, key=lambda key: len(key.path), default=None)) is not None:
+            raise CannotCompile(self.name, f"Keras says that {layer} does not support XLA")
+        if name := next(narrow, None):
+            raise CannotCompile(self.name, f"on a GPU, XLA takes no int32 variable such as {name}; make it int64")
+
+    def _run_some(self, limit: int) -> int:
+        current = self.stream.current
+        traced = self._traced_for(current.spec())
+        if traced not in self._rehearsed:
+            self._rehearse(traced)
+            self._rehearsed.add(traced)
+            self.traces += 1
+        return self._run(self._feed(traced, limit), limit)
+
+    def _feed(self, traced: TracedStep, limit: int) -> Feed:
+        return self.stream.current.feed(limit)
+
+    def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
+        return traced.step if traced in self._uncompiled or isinstance(feed, Picks) else traced.compiled_step
+
+    def _rehearse(self, traced: TracedStep) -> None:
+        """Runs the next batch and undoes it: first uncompiled, since XLA lets bad labels and ids through."""
+        call = self._call(traced, 1)
+        arguments = (as_tensors(self.stream.current.peek()), call.start, call.phases, tf.constant(0), call.totals)
+        undo = traced.snapshot()
+        try:
+            self._require_compilable(traced)
+            if not self.has_checked:
+                tf.function(traced.step, autograph=False)(*arguments).numpy()
+                self.has_checked = True
+                undo()
+            with self._explaining():
+                self._compile(traced, arguments)
+        except CannotCompile as error:
+            if not self.may_fall_back:
+                raise
+            notices.info(f"From step {self.done + 1:,}, some steps run uncompiled: {error.reason}.")
+            self._uncompiled.add(traced)
+        finally:
+            undo()
+
+    def _compile(self, traced: TracedStep, arguments: tuple[object, ...]) -> None:
+        traced.compiled_step(*arguments).numpy()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.ResourceExhaustedError:
+            raise
+        except tf.errors.OpError as error:
+            raise CannotCompile(self.name, _reason(error.message)) from None
+
+
+class FusedPlan(XlaPlan):
+    """Data that cannot stay on the device, and a short last batch, run as under `xla`."""
+
+    name = "fused"
+
+    def _feed(self, traced: TracedStep, limit: int) -> Feed:
+        current = self.stream.current
+        return (None if traced in self._uncompiled else current.picks(limit)) or current.feed(limit)
+
+    def _compile(self, traced: TracedStep, arguments: tuple[object, ...]) -> None:
+        totals = self.task.sums.totals
+        if (picks := self.stream.current.picks(1)) is None:
+            super()._compile(traced, arguments)
+            return
+        try:
+            self._run(picks, 1)
+            self.wait()
+        finally:
+            self.task.sums.totals = totals
+
+
+def _reason(message: str) -> str:
+    if unsupported := re.search(r"unsupported operations .*? on XLA_\w+: (\w+)", message, re.DOTALL):
+        return f"XLA has no {unsupported[1]} op"
+    return f"XLA says '{next(filter(str.strip, message.splitlines()), '').strip()[:200]}'"

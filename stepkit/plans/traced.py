@@ -1,0 +1,76 @@
+"""The step as graphs: one for each variant that `every` leads to, and the branches between them."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.data.specs import with_few_rows_open
+from stepkit.plans.task import Task
+from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
+from stepkit.step.building import building_outside_the_graph
+from stepkit.step.inventory import snapshot_of
+
+
+@dataclass(frozen=True)
+class _Variant:
+    function: Any  # From a batch to the pairs that it adds to the sums.
+    rows: list[int]
+
+
+class TracedStep:
+    """The step for batches of one spec. Tracing creates its variables, and runs nothing."""
+
+    def __init__(self, task: Task, spec: Any) -> None:
+        self._task, began = task, time.perf_counter()
+        # TensorFlow's optimiser fills the screen with warnings about a share that it knows to be empty.
+        self.spec = with_few_rows_open(spec, task.setup.strategy.num_replicas_in_sync)
+        task.setup.inventory.refresh()
+        self._tree = explore(self._trace)
+        task.setup.inventory.refresh()
+        functions = [variant.function for variant in leaves(self._tree)]
+        self.variables = {id(variable): variable for function in functions for variable in function.variables}
+        self.op_types = {op for function in functions for op in _op_types(function)}
+        self.compiled_step = tf.function(self.step, autograph=False, jit_compile=True)
+        self.seconds = time.perf_counter() - began
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that undoes steps, in variables that the step does not hold too."""
+        return snapshot_of([*self._task.setup.inventory.distinct_variables(), *self.variables.values()])
+
+    def phases_at(self, start: int) -> list[int]:
+        """For each period, the index of the first step in a call that is due."""
+        return [period - 1 - start % period for period in sorted(periods(self._tree))]
+
+    def step(self, batch: Any, start: tf.Tensor, phases: tf.Tensor, index: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
+        """Step `index` of a call, in a graph. A GPU reads predicates on the host, where only int32 lives."""
+        places = {period: place for place, period in enumerate(sorted(periods(self._tree)))}
+
+        def branch(tree: Fork[_Variant] | _Variant) -> tf.Tensor:
+            if isinstance(tree, _Variant):
+                return self._task.sums.added(totals, tree.rows, tree.function(batch))
+            is_due = tf.equal(index % tree.period, phases[places[tree.period]])
+            return tf.cond(is_due, lambda: branch(tree.when_due), lambda: branch(tree.otherwise))
+
+        self._task.reseed(start + tf.cast(index, tf.int64), self.variables)
+        after = branch(self._tree)
+        self._task.count_step()
+        return after
+
+    def _trace(self, answer: Answer) -> _Variant:
+        rows: list[int] = []
+
+        def one_step(batch: Any) -> tf.Tensor:
+            with building_outside_the_graph(self._task.setup.inventory):
+                rows[:], pairs = self._task.run(batch, answer)
+            return pairs
+
+        return _Variant(tf.function(one_step, autograph=False).get_concrete_function(self.spec), rows)
+
+
+def _op_types(function: Any) -> Iterator[str]:
+    graph = function.graph.as_graph_def()
+    for nodes in (graph.node, *(each.node_def for each in graph.library.function)):
+        yield from (node.op for node in nodes)

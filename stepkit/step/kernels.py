@@ -1,0 +1,73 @@
+"""Adam and SGD as one kernel a variable, on Keras's own slots. Keras spells each out in up to twenty ops."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from stepkit.step import upstream
+from stepkit.step.functions import shadowed
+
+_DTYPES = (tf.float32, tf.float64)  # A GPU has no such kernel for bfloat16.
+
+
+def updating_with_kernels(outer: keras.Optimizer) -> AbstractContextManager[None]:
+    """Around one `apply`. Clipping, weight decay, averages and constraints stay Keras's."""
+    optimizer = getattr(outer, "inner_optimizer", outer)
+    rule = _adam if is_plain_adam(optimizer) else _sgd if _is_exactly(optimizer, keras.optimizers.SGD) else None
+    return shadowed(optimizer, {} if rule is None else {"update_step": rule(optimizer, optimizer.update_step)})
+
+
+def is_plain_adam(optimizer: keras.Optimizer) -> bool:
+    return _is_exactly(optimizer, keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad
+
+
+def _is_exactly(optimizer: keras.Optimizer, *classes: type) -> bool:
+    """A subclass, or a method that the user has replaced, may compute something else."""
+    return type(optimizer) in classes and "update_step" not in vars(optimizer)
+
+
+def _adam(optimizer: Any, keras_step: Callable[..., None]) -> Callable[..., None]:
+    shared: dict[tuple[str, tf.DType], dict[str, tf.Tensor]] = {}
+
+    def numbers(rate: Any, dtype: tf.DType) -> dict[str, tf.Tensor]:
+        given = {"lr": rate, "beta1": optimizer.beta_1, "beta2": optimizer.beta_2, "epsilon": optimizer.epsilon}
+        cast = {name: keras.ops.cast(value, dtype.name) for name, value in given.items()}
+        count = tf.cast(optimizer.iterations + 1, dtype)
+        return {**cast, "beta1_power": cast["beta1"] ** count, "beta2_power": cast["beta2"] ** count}
+
+    def update_step(gradient: Any, variable: tf.Variable, rate: Any) -> None:
+        if variable.dtype not in _DTYPES:
+            return keras_step(gradient, variable, rate)
+        if (place := (variable.device, variable.dtype)) not in shared:
+            shared[place] = numbers(rate, variable.dtype)
+        m, v = upstream.slots_of(optimizer, variable)
+        dense = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)  # Keras too decays every row.
+        tf.raw_ops.ResourceApplyAdam(var=variable.handle, m=m.handle, v=v.handle, grad=dense, **shared[place])
+        return None
+
+    return update_step
+
+
+def _sgd(optimizer: Any, keras_step: Callable[..., None]) -> Callable[..., None]:
+    def update_step(gradient: Any, variable: tf.Variable, rate: Any) -> None:
+        if variable.dtype not in _DTYPES or isinstance(gradient, tf.IndexedSlices):
+            return keras_step(gradient, variable, rate)
+        rate, gradient = (keras.ops.cast(each, variable.dtype.name) for each in (rate, gradient))
+        if optimizer.momentum == 0:
+            tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gradient)
+            return None
+        (velocity,) = upstream.slots_of(optimizer, variable)
+        tf.raw_ops.ResourceApplyKerasMomentum(
+            var=variable.handle,
+            accum=velocity.handle,
+            lr=rate,
+            grad=gradient,
+            momentum=keras.ops.cast(optimizer.momentum, variable.dtype.name),
+            use_nesterov=optimizer.nesterov,
+        )
+        return None
+
+    return update_step

@@ -1,0 +1,1 @@
+"""`stepkit bench`: `laps` measures one setting, `heats` runs all in turns, and `results` compares them."""
