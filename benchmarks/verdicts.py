@@ -1,17 +1,14 @@
 """How every benchmark reports: the hardware, then each figure against its target."""
 
 import io
-import os
-import platform
-import re
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 import stepkit
+from stepkit.tools.bench.results import hardware
 
 
 def train_silently(recipe: stepkit.Recipe, **options: Any) -> stepkit.Run:
@@ -20,11 +17,10 @@ def train_silently(recipe: stepkit.Recipe, **options: Any) -> stepkit.Run:
 
 
 def print_hardware() -> None:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    machine = hardware()
     print(
-        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, "
-        f"{len(tf.config.list_physical_devices('GPU'))} GPUs, TensorFlow {tf.__version__}, Keras {keras.__version__}"
+        f"{machine['cpu']}, {machine['cores']} cores, GPUs: {machine['gpus'] or 'none'}, "
+        f"TensorFlow {tf.__version__}, Keras {keras.__version__}"
     )
 
 

@@ -23,6 +23,7 @@ def _command(arguments, folder, output, environment, network):
 
     for kind in ("user", "net") if network else ():
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{network}/ns/{kind}", os.O_RDONLY), 0) == 0
+    multiprocessing.current_process().daemon = False  # bench has children of its own.
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)

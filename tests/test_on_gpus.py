@@ -27,6 +27,13 @@ def test_the_update_is_that_of_a_hand_written_loop(devices, micro_batches):
     assert_matches(run, by_hand(batches, 3, normalises))
 
 
+@pytest.mark.parametrize("plan", ["xla", "fused"])
+@pytest.mark.parametrize("devices", ["gpu:0"], indirect=True)
+def test_a_compiled_plan_trains_as_graph_does(devices, plan):
+    compiled, plain = (fit(Pair, stepkit.Arrays(points(), 8), epochs=2, plan=each) for each in (plan, "graph"))
+    assert_close_weights(compiled.step.encoder, plain.step.encoder)
+
+
 def test_a_deterministic_run_resumes_exactly(devices):
     options = {"devices": devices, "deterministic": True}
     stepkit.train(gan_recipe(), steps=7, run_dir="run", **options)

@@ -39,6 +39,7 @@ def test_autograph_converts_even_where_it_is_off_and_passes_our_errors_through()
 def test_functions_and_the_runtime():
     assert [upstream.is_xla_compiled(tf.function(abs, jit_compile=each)) for each in (True, None)] == [True, False]
     assert upstream.runtime_has_started()
+    assert [upstream.is_stateful(each) for each in ("PrintV2", "Add", "a_function")] == [True, False, False]
 
 
 def test_global_randomness_is_swapped():

@@ -1,1 +1,1 @@
-"""The contenders of race.py. Each module has `SETTINGS`, and `run(workload, lap, **setting)`, which trains for ever."""
+"""The contenders of race.py. Each module has `run(workload, lap, **setting)`, which trains for ever."""

@@ -40,7 +40,7 @@ def make_weights(workload: Workload) -> list[Any]:
     if workload.name == "conv":
         generator = [kernel(workload.noise, 3136), norm(64), kernel(4, 4, 64, 32), norm(32), biased(4, 4, 32, 1)]
         return [generator, [biased(4, 4, 1, 32), biased(4, 4, 32, 64), biased(3136, 1)]]
-    return [mlp(workload.noise, *workload.example), mlp(*workload.example, 1)]
+    return [mlp(workload.noise, workload.example[0]), mlp(workload.example[0], 1)]
 
 
 def dense(weights: Any, x: Any) -> Any:

@@ -9,8 +9,6 @@ import stepkit
 from racers.networks import losses_of, make_models, make_optimizer
 from racers.workloads import Workload
 
-SETTINGS: dict[str, list[dict[str, Any]]] = {"stepkit": [{}]}
-
 
 class Step(stepkit.TrainStep):
     def __init__(self, workload: Workload) -> None:

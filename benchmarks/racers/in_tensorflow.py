@@ -9,21 +9,11 @@ import tensorflow as tf
 from racers.networks import losses_of, make_models, make_optimizer
 from racers.workloads import BETA_1, BETA_2, EPSILON, RATE, Workload
 
-_THREADS = (0, 1)  # TensorFlow's default, and one.
-SETTINGS: dict[str, list[dict[str, Any]]] = {
-    "Python loop": [{"way": "python"}],
-    "fit, defaults": [{"way": "fit"}],
-    "fit, best": [
-        {"way": "fit", "in_graph": True, "xla": xla, "threads": n} for xla in (False, True) for n in _THREADS
-    ],
-    "by hand, best": [{"way": "hand", "xla": xla, "threads": n} for xla in (None, "step", "loop") for n in _THREADS],
-}
-
 
 class Trainer:
-    def __init__(self, workload: Workload, make: Callable[..., Any] = lambda variables: make_optimizer()) -> None:
+    def __init__(self, workload: Workload, make: Callable[[], Any] = make_optimizer) -> None:
         self.models = make_models(workload)
-        self.optimizers = {name: make(model.trainable_variables) for name, model in self.models.items()}
+        self.optimizers = {name: make() for name in self.models}
         for name, model in self.models.items():
             self.optimizers[name].build(model.trainable_variables)
         self.rng = tf.random.Generator.from_seed(0, alg="philox")
@@ -40,10 +30,8 @@ class Trainer:
 class KernelAdam:
     """One op for each variable."""
 
-    def __init__(self, variables: list[Any]) -> None:
-        self.count = tf.Variable(0.0)
-
     def build(self, variables: list[Any]) -> None:
+        self.count = tf.Variable(0.0)
         self.slots = [[tf.Variable(tf.zeros_like(each)) for _ in range(2)] for each in variables]
 
     def apply(self, gradients: list[Any], variables: list[Any]) -> None:
@@ -70,8 +58,6 @@ class Fitted(keras.Model):  # type: ignore[misc]
 
 def run(workload: Workload, lap: Callable[[], None], way: str, threads: int = 0, **setting: Any) -> None:
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    for gpu in tf.config.list_physical_devices("GPU"):
-        tf.config.experimental.set_memory_growth(gpu, True)
     ways: dict[str, Callable[..., None]] = {"python": in_python, "fit": in_fit, "hand": by_hand}
     ways[way](workload, lap, **setting)
 

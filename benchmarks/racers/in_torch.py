@@ -52,7 +52,7 @@ def make_models(workload: Workload) -> list[Any]:
     if workload.name == "transformer":
         return [Transformer()]
     if workload.name != "conv":
-        return [mlp(workload.noise, *workload.example), mlp(*workload.example, 1)]
+        return [mlp(workload.noise, workload.example[0]), mlp(workload.example[0], 1)]
     generator = nn.Sequential(
         *(nn.Linear(workload.noise, 7 * 7 * 64, bias=False), nn.Unflatten(1, (64, 7, 7)), *normed(64)),
         *(nn.ConvTranspose2d(64, 32, 4, 2, 1, bias=False), *normed(32), nn.ConvTranspose2d(32, 1, 4, 2, 1), nn.Tanh()),

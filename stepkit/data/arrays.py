@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
-from stepkit.data.batches import BLOCK_BYTES, Block, Picks, block_of_one, components, on_host, spec_of
+from stepkit.data.batches import BLOCK_BYTES, Block, Picks, block_of_one, components, on_host
+from stepkit.data.buffers import can_share, new_buffer, shared
 from stepkit.data.passes import Pass
 
 # A fixed size, so that a resumed run decides alike. Beside more data, a step is seldom short enough to gain.
@@ -72,16 +73,17 @@ class ArraysPass(Pass):
         return self.offset >= self.length
 
     def peek(self) -> Any:
-        return self._rows(min(self.offset, self.length - 1), steps=1)
+        size = self._source.batch_size
+        indices = self._order[min(self.offset, self.length - 1) * size :][:size]
+        return tf.nest.map_structure(lambda leaf: _take(leaf, indices), self._source.arrays)
 
     def feed(self, limit: int) -> Block:
         steps = max(1, min(limit, self._full_batches - self.offset, self._block_steps))
         if steps == 1 or not self._is_dense:
             return block_of_one(self.peek())
-        rows = self._rows(self.offset, steps)
-        stacks = [each.reshape(steps, self._source.batch_size, *each.shape[1:]) for each in components(rows)]
-        first = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf[: self._source.batch_size], rows)
-        return Block(spec_of(first), stacks, steps)
+        size = self._source.batch_size
+        indices = self._order[self.offset * size :][: steps * size].reshape(steps, size)
+        return Block(self.spec(), [_stacked(each, indices) for each in components(self._source.arrays)], steps)
 
     def picks(self, limit: int) -> Picks | None:
         """Only full batches. Each pass copies the arrays anew, as a hook may change them."""
@@ -105,10 +107,13 @@ class ArraysPass(Pass):
     def skip(self, limit: int) -> int:
         return min(limit, self.length - self.offset)
 
-    def _rows(self, first_batch: int, steps: int) -> Any:
-        size = self._source.batch_size
-        indices = self._order[first_batch * size : (first_batch + steps) * size]
-        return tf.nest.map_structure(lambda leaf: _take(leaf, indices), self._source.arrays)
+
+def _stacked(array: np.ndarray, indices: np.ndarray) -> Any:
+    # np.take would first copy the whole of an array that is not contiguous.
+    if not (can_share(array.dtype) and array.size and array.flags.c_contiguous and array.flags.aligned):
+        return array[indices]
+    buffer = new_buffer((*indices.shape, *array.shape[1:]), array.dtype)
+    return shared(np.take(array, indices, axis=0, out=buffer, mode="clip"))  # The default mode copies once more.
 
 
 def _take(leaf: Any, indices: np.ndarray) -> Any:

@@ -41,8 +41,8 @@ class Health:
 
 
 def _sum(variable: tf.Variable) -> tf.Tensor:
-    """A finite sum settles it in one pass with no temporary; only an overflow needs the closer look."""
-    return tf.reduce_sum(variable.read_value())
+    """Of squares, in one op with no temporary. If it is finite that settles it; an overflow needs a closer look."""
+    return tf.raw_ops.L2Loss(t=variable.read_value())
 
 
 def _is_finite(variable: tf.Variable) -> bool:

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
+from stepkit.data.buffers import new_buffer, shared
 from stepkit.step.inventory import Inventory, Key, per_replica_keys, replica_parts
 
 _LARGE_BYTES = 2**18
-_ALIGNMENT = 64  # TensorFlow shares no memory that is aligned less.
 _COPIERS = 4
 
 
@@ -43,14 +43,11 @@ class Staging:
     def _copy(self, variable: tf.Variable) -> tf.Tensor:
         buffer = self._buffer_for(variable)
         np.copyto(buffer, np.asarray(memoryview(variable.read_value())))
-        return tf.experimental.dlpack.from_dlpack(buffer.__dlpack__())
+        return shared(buffer)
 
     def _buffer_for(self, variable: tf.Variable) -> np.ndarray:
         if variable.ref() not in self._buffers:
-            size = _bytes_of(variable)
-            padded = np.empty(size + _ALIGNMENT, np.uint8)
-            aligned = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
-            self._buffers[variable.ref()] = aligned.view(variable.dtype.as_numpy_dtype).reshape(variable.shape)
+            self._buffers[variable.ref()] = new_buffer(variable.shape, variable.dtype.as_numpy_dtype)
         return self._buffers[variable.ref()]
 
 

@@ -1,0 +1,131 @@
+"""`stepkit bench`, and the peers that benchmarks/race.py compares with."""
+
+import json
+import shlex
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from processes import Command
+from racers import in_stepkit, in_tensorflow
+from racers.workloads import Workload
+from steps import assert_close_weights, facts, fit
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+from stepkit.cli.bench_table import print_table
+from stepkit.tools.bench import heats
+
+RECIPE = """
+import os, signal
+from dataclasses import dataclass
+import numpy as np, stepkit
+from steps import Line
+
+@dataclass(frozen=True)
+class Config:
+    batch_size: int = 2
+    size: int = 8
+
+def data(config):
+    if config.batch_size == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return stepkit.Arrays(np.ones(config.size, np.float32), config.batch_size)
+
+recipe = stepkit.Recipe(lambda _: Line(), data, Config(), options=stepkit.Options(run_dir="run"))
+"""
+QUICK = ["--rounds", 2, "--seconds", 0.02]
+
+
+def test_it_measures_each_setting_and_its_flags_can_be_pasted(capsys):
+    Path("line.py").write_text(RECIPE)
+    settings = ["--plan", "graph", "fused", "--devices", "cpu,cpu:2", "--batch-size", 4, 7, "--size", 12]
+    report = json.loads(Command("bench", "line.py", *settings, *QUICK, "--json", "--profile", "trace").ends_with(0))
+    assert not Path("run").exists() and not Path("runs").exists()
+    assert report["versions"]["tensorflow"] == tf.__version__ and report["hardware"]["cores"] >= 1
+    rows = {(each["plan"], each["devices"], each["batch_size"]): each for each in report["results"]}
+    assert len(rows) == 8 and "Out of memory" in rows["graph", "cpu", 7]["error"]
+    assert "one device" in rows["fused", "cpu:2", 4]["error"]
+    one, two, fused = sound = [rows["graph", "cpu", 4], rows["graph", "cpu:2", 4], rows["fused", "cpu", 4]]
+    for each in sound:
+        assert each["examples_per_second"] == 4 * each["steps_per_second"] and len(each["rounds"]) == 2
+        assert min(each[name] for name in ("compile_seconds", "peak_host_bytes", "cached_steps_per_second")) > 0
+    assert two["scaling_efficiency"] == pytest.approx(np.median(np.divide(two["rounds"], one["rounds"])) / 2)
+    assert one["scaling_efficiency"] is fused["scaling_efficiency"] is None
+
+    (trace,) = Path("trace").glob("plugins/profile/*/*.xplane.pb")
+    planes = xplane_pb2.XSpace.FromString(trace.read_bytes()).planes
+    assert "train" in {event.name for plane in planes for event in plane.event_metadata.values()}
+
+    print_table(report)
+    *table, last = capsys.readouterr().out.splitlines()
+    assert "examples/s" in "".join(table) and "fused, cpu:2, 4 failed: " in "".join(table)
+    Command(*shlex.split(last.removeprefix("Fastest: stepkit"))).ends_with(0)
+    fastest = max(sound, key=lambda each: each["examples_per_second"])
+    assert (facts("run")["plan"], facts("run")["config"]) == (fastest["plan"], {"batch_size": 4, "size": 12})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--plan", "fussed"], "Did you mean 'fused'"),
+        (["--threads", "x"], "whole numbers"),
+        (["--rounds", 0], "above 0"),
+    ],
+)
+def test_wrong_flags_are_refused(flags, message):
+    Path("line.py").write_text(RECIPE)
+    assert message in Command("bench", "line.py", *flags).ends_with(2)
+
+
+def test_settings_that_crowd_each_other_out_are_measured_apart(monkeypatch):
+    alive = []
+
+    class Child:
+        def __init__(self, work, size, seconds):
+            alive.append(self)
+            self.size = size
+
+        def turn(self):
+            if sum(each.size for each in alive) > 10:
+                self.close()
+                raise heats.ChildFailed("Out of memory (a GPU's)")
+            return "fine"
+
+        def close(self):
+            alive[:] = [each for each in alive if each is not self]
+
+    monkeypatch.setattr(heats, "Child", Child)
+    measured = heats.measure([6, 6, 3, 11], rounds=2, seconds=1, tell=print)
+    assert [(each.heat, len(each.laps)) for each in measured] == [(1, 2), (2, 2), (1, 2), (3, 0)]
+
+
+def test_the_tensorflow_peers_do_the_same_mathematics_as_stepkit():
+    class Still:
+        def normal(self, shape):
+            return tf.reshape(tf.sin(tf.range(shape[0] * shape[1], dtype=tf.float32)), shape)
+
+    def trainer(*more):
+        keras.utils.set_random_seed(0)
+        made = in_tensorflow.Trainer(workload, *more)
+        made.rng = Still()
+        return made
+
+    class Step(in_stepkit.Step):
+        def train(self, batch):
+            real, self.rng = self.rng, Still()
+            super().train(batch)
+            self.rng = real
+
+    workload = Workload("tiny", 4, 3, (2,), 0, noise=2, hidden=3)
+    examples = workload.examples()
+    ours = fit(lambda: Step(workload), list(examples.reshape(3, 4, 2))).step
+    fitted, by_hand = trainer(), trainer(in_tensorflow.KernelAdam)
+    model = in_tensorflow.Fitted(fitted)
+    model.compile(steps_per_execution=3)
+    model.fit(examples, batch_size=4, shuffle=False, verbose=0)
+    in_tensorflow.epoch_by_hand(by_hand, workload, "loop")(examples, tf.reshape(tf.range(12), [3, 4]))
+    for peer in (fitted, by_hand):
+        for name, model in ours.models.items():
+            assert_close_weights(model, peer.models[name], tolerance=1e-6)
