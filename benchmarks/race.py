@@ -39,6 +39,7 @@ PEERS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "JAX": ("jax", [{"generator": each} for each in ("threefry2x32", "rbg")]),
 }
 TARGETS = {
+    "Python loop": {"tiny": 2.5},
     "fit, best": {"tiny": 3.0, "dense": 1.3, "conv": 1.0},
     "by hand, best": {"tiny": 0.95, "dense": 0.95, "conv": 0.95},
     "PyTorch": {"tiny": 1.0, "dense": 1.0, "conv": 1.0},

@@ -113,7 +113,7 @@ def test_the_length_of_a_call_cannot_change_the_bits(devices, source, monkeypatc
         calls = []
 
         def advance(pace, *limits):
-            calls.append(pace._plan.advance(length))
+            calls.append(pace.plan.advance(length))
             return calls[-1]
 
         monkeypatch.setattr(Pace, "advance", advance)
