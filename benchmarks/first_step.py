@@ -24,7 +24,7 @@ from gan import Config, load_images, make_discriminator, make_generator
 class GAN(keras.Model):
     def __init__(self):
         super().__init__()
-        self.g, self.d, self.built = make_generator(64), make_discriminator(), True
+        self.g, self.d, self.built = make_generator(Config()), make_discriminator(Config()), True
         self.adams = [keras.optimizers.Adam(1e-3, beta_1=0.5, use_ema=ema) for ema in (True, False)]
 
     def train_step(self, images):

@@ -1,7 +1,7 @@
 """How every benchmark reports: the hardware, then each figure against its target."""
 
 import io
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
 import keras
@@ -11,8 +11,12 @@ import stepkit
 from stepkit.tools.bench.results import hardware
 
 
+def silently() -> AbstractContextManager[object]:
+    return redirect_stdout(io.StringIO())
+
+
 def train_silently(recipe: stepkit.Recipe, **options: Any) -> stepkit.Run:
-    with redirect_stdout(io.StringIO()):
+    with silently():
         return stepkit.train(recipe, **options)
 
 

@@ -1,6 +1,7 @@
-"""A DCGAN that learns to draw clothes. Run it with: stepkit train recipes/gan.py"""
+"""A DCGAN that learns to draw clothes, or whatever --data holds."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -11,29 +12,32 @@ import stepkit
 
 @dataclass(frozen=True)
 class Config:
-    data: str = "sample"  # Data set name.
+    data: str = "sample"  # sample, fashion-mnist, mnist, an .npz or .npy file, or a folder of images.
+    size: int = 28  # Images are scaled and cropped to this, a multiple of 4.
+    channels: int = 1  # 1 for grey, 3 for colour.
     batch_size: int = 64  # Images per step, over all devices.
     latent_dim: int = 64  # Length of the noise vector.
     lr: float = 1e-3  # Learning rate of both networks.
 
 
-def make_generator(latent_dim: int) -> keras.Model:
+def make_generator(config: Config) -> keras.Model:
+    side = config.size // 4
     return keras.Sequential([
-        keras.Input([latent_dim]),
-        layers.Dense(7 * 7 * 48, use_bias=False),
-        layers.Reshape([7, 7, 48]),
+        keras.Input([config.latent_dim]),
+        layers.Dense(side * side * 48, use_bias=False),
+        layers.Reshape([side, side, 48]),
         layers.BatchNormalization(momentum=0.9),
         layers.ReLU(),
         layers.Conv2DTranspose(24, 4, strides=2, padding="same", use_bias=False),
         layers.BatchNormalization(momentum=0.9),
         layers.ReLU(),
-        layers.Conv2DTranspose(1, 4, strides=2, padding="same", activation="tanh"),
+        layers.Conv2DTranspose(config.channels, 4, strides=2, padding="same", activation="tanh"),
     ])  # fmt: skip
 
 
-def make_discriminator() -> keras.Model:
+def make_discriminator(config: Config) -> keras.Model:
     return keras.Sequential([
-        keras.Input([28, 28, 1]),
+        keras.Input([config.size, config.size, config.channels]),
         layers.Conv2D(24, 4, strides=2, padding="same", activation="leaky_relu"),
         layers.Conv2D(48, 4, strides=2, padding="same", activation="leaky_relu"),
         layers.Flatten(),
@@ -45,8 +49,8 @@ class GAN(stepkit.TrainStep):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.latent_dim = config.latent_dim
-        self.generator = make_generator(config.latent_dim)
-        self.discriminator = make_discriminator()
+        self.generator = make_generator(config)
+        self.discriminator = make_discriminator(config)
         # With use_ema, samples are drawn with a moving average of the generator's weights.
         self.g_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5, use_ema=True)
         self.d_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5)
@@ -72,8 +76,8 @@ class GAN(stepkit.TrainStep):
         return {"generated": (self.generate(64) + 1) / 2}
 
 
-def load_images(config: Config) -> stepkit.Arrays:
-    return stepkit.images(config.data, config.batch_size)
+def load_images(config: Config) -> Any:
+    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels)
 
 
-recipe = stepkit.Recipe(step=GAN, data=load_images, config=Config(), options=stepkit.Options(epochs=50))
+recipe = stepkit.Recipe(step=GAN, data=load_images, config=Config(), options=stepkit.Options(epochs=60))

@@ -5,20 +5,14 @@ FOLDER holds the four .gz files of the data set. Debian's dataset-fashion-mnist 
 """
 
 import argparse
-import gzip
 from pathlib import Path
 
 import numpy as np
 
+from stepkit.data.images.files import in_idx_files
+
 SAMPLE = Path(__file__).parents[1] / "stepkit" / "data" / "sample" / "fashion_mnist.npz"
-SPLITS = {"train": ("train", 500), "test": ("t10k", 100)}  # The files' prefix, and the images of each class.
-
-
-def read_idx(path: Path) -> np.ndarray:
-    content = gzip.decompress(path.read_bytes())
-    rank = content[3]
-    shape = np.frombuffer(content, ">u4", count=rank, offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
+SPLITS = {"train": 500, "test": 100}  # The images of each class.
 
 
 def main() -> None:
@@ -27,9 +21,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=SAMPLE)
     arguments = parser.parse_args()
     arrays: dict[str, np.ndarray] = {}
-    for split, (prefix, count) in SPLITS.items():
-        images = read_idx(arguments.folder / f"{prefix}-images-idx3-ubyte.gz")
-        labels = read_idx(arguments.folder / f"{prefix}-labels-idx1-ubyte.gz")
+    for split, album in in_idx_files(arguments.folder).items():
+        assert album.pixels is not None and album.labels is not None
+        images, labels, count = album.pixels[..., 0], album.labels, SPLITS[split]
         chosen = np.sort(np.concatenate([np.flatnonzero(labels == label)[:count] for label in range(10)]))
         arrays |= {f"{split}_images": images[chosen], f"{split}_labels": labels[chosen]}
     np.savez_compressed(arguments.out, allow_pickle=False, **arrays)

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from stepkit.base.options import Options
     from stepkit.base.recipe import Recipe
     from stepkit.data.arrays import Arrays
-    from stepkit.data.images import images
+    from stepkit.data.endless import endless
+    from stepkit.data.images.loader import images
     from stepkit.data.own_rows import OwnRows
     from stepkit.data.sources import EachPass
     from stepkit.driver.run import Run
@@ -18,11 +19,12 @@ if TYPE_CHECKING:
     from stepkit.step.replicas import gather, share
     from stepkit.step.terms import Mean, Weighted
     from stepkit.step.train_step import TrainStep
+    from stepkit.tools.inference import evaluate, predict
     from stepkit.tools.load import load
 
 __all__ = [
     "Arrays", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "StepkitError", "Stop",
-    "TrainStep", "Weighted", "gather", "images", "load", "minimize", "share", "train",
+    "TrainStep", "Weighted", "endless", "evaluate", "gather", "images", "load", "minimize", "predict", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -39,10 +41,13 @@ _HOMES = {
     "Stop": "base.epoch",
     "TrainStep": "step.train_step",
     "Weighted": "step.terms",
+    "endless": "data.endless",
+    "evaluate": "tools.inference",
     "gather": "step.replicas",
-    "images": "data.images",
+    "images": "data.images.loader",
     "load": "tools.load",
     "minimize": "step.minimize",
+    "predict": "tools.inference",
     "share": "step.replicas",
     "train": "driver.train",
 }

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from steps import Line, Pair, assert_close_weights, assert_same_run, facts, fit, floats, gan_recipe, points
+from test_minimize import trained
 
 import stepkit
 from stepkit import StepkitError
@@ -123,7 +124,7 @@ def test_auto_takes_the_fastest_and_its_trials_leave_no_trace(clock, source, spe
 
 
 def test_trials_roll_back_every_kind_of_state(clock):
-    clock["fused"] = 1.0
+    clock.update(fused=1.0, xla=1.0)
     recipe = gan_recipe(hooks=LONG["hooks"])
     assert_same_run(stepkit.train(recipe, epochs=10**4), stepkit.train(recipe, epochs=10**4, plan="graph"))
 
@@ -148,7 +149,8 @@ def test_trials_take_a_twentieth_of_the_run_at_most(clock, epochs):
 def test_a_slow_candidate_is_dropped_early(clock, capsys):
     clock["fused"] = 100.0
     fit(Line, SOURCES["arrays"], **{**LONG, "epochs": 10**6})
-    assert clock["now"] < 210 and "Passing over XLA: it runs at 0%" in capsys.readouterr().out
+    assert clock["now"] < 210 and "Passing over fused: it runs at 0%" in (output := capsys.readouterr().out)
+    assert "xla (by trial: 1.25 times as fast as graph" in output
 
 
 def test_auto_passes_over_what_cannot_compile_now_or_later(clock, capsys):
@@ -221,6 +223,33 @@ def test_a_kernel_updates_as_keras_does_and_only_where_it_can(monkeypatch, make,
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
     assert_close_weights(found, model)
     assert used == {kernel} - {None}
+
+
+@pytest.mark.parametrize(("plan", "more"), [("graph", {}), ("xla", {"scale": False}), ("eager", {"center": False})])
+def test_batch_norm_as_a_kernel_trains_as_keras_does_under_a_gradient_penalty(monkeypatch, plan, more):
+    def make():
+        norm = layers.BatchNormalization(momentum=0.5, **more)
+        return keras.Sequential([keras.Input([1, 2, 3]), layers.Dense(2, activation="tanh"), norm])
+
+    def loss_of(model, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            scores = tf.sin(model(x, training=True))
+        return tf.square(tape.gradient(scores, x))[..., :2] + scores
+
+    used, kernel, x = [], tf.compat.v1.nn.fused_batch_norm, points(6).reshape(3, 1, 2, 3)
+    monkeypatch.setattr(
+        tf.compat.v1.nn, "fused_batch_norm", lambda *given, **named: used.append(1) or kernel(*given, **named)
+    )
+    found = trained(make, loss_of, x, optimizer=lambda: keras.optimizers.SGD(0.1), plan=plan, epochs=2)
+    keras.utils.set_random_seed(0)
+    model, optimizer = make(), keras.optimizers.SGD(0.1)
+    for _ in range(2):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(loss_of(model, tf.constant(x)))
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+    assert used
+    assert_close_weights(found, model)
 
 
 def test_mixed_float16_compiles():

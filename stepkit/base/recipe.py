@@ -47,7 +47,7 @@ class Recipe:
         if not dataclasses.is_dataclass(self.config):
             return
         for name in (each.name for each in dataclasses.fields(self.config)):
-            if name in (*OPTION_NAMES, "help", "no_deterministic", "no_fresh", "no_allow_changes"):
+            if name in (*OPTION_NAMES, "config", "help", "no_deterministic", "no_fresh", "no_allow_changes"):
                 raise StepkitError(
                     f"The config's field '{name}' collides with stepkit's own --{name.replace('_', '-')}. "
                     "Rename the field, or set the option in the recipe's options=stepkit.Options(...)."

@@ -1,21 +1,39 @@
 """Flags from `Options` and from a recipe's config, with their comments as help."""
 
+import argparse
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
 from stepkit.base.errors import StepkitError, suggestion
 from stepkit.base.options import OPTION_NAMES, Options
+from stepkit.cli.config_file import read_config_file
+
+_TOTALS = {"epochs", "steps"}
 
 
 def parse_flags(
-    arguments: Sequence[str], options: Options, config: Any, *, prog: str, description: str
+    arguments: Sequence[str], options: Options | None, config: Any, *, prog: str, description: str
 ) -> tuple[dict[str, Any], Any]:
-    """The options that the flags set, and the config with what they say in place of its values."""
+    """The options that the flags and their `--config` file set, and the config with what they say."""
+    reader = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
+    reader.add_argument("--config", type=Path)
+    asked, arguments = reader.parse_known_args(arguments)
+    filed, config = ({}, config) if asked.config is None else read_config_file(asked.config, config)
+    description += " --config FILE.toml sets any of these, and flags win over it."
+    changes, config = _parse(arguments, options, config, prog, description)
+    dropped = _TOTALS if changes.keys() & _TOTALS else set()
+    return {name: value for name, value in filed.items() if name not in dropped} | changes, config
+
+
+def _parse(
+    arguments: Sequence[str], options: Options | None, config: Any, prog: str, description: str
+) -> tuple[dict[str, Any], Any]:
     groups = {"config": config} if dataclasses.is_dataclass(config) else {}
-    groups["options"] = options
+    groups |= {} if options is None else {"options": options}
     typed = {each.partition("=")[0][2:].replace("-", "_") for each in arguments if each.startswith("--")}
     _refuse_unknown(typed, [each.name for group in groups.values() for each in dataclasses.fields(group)], prog)
     flags = dataclasses.make_dataclass("Flags", [_unprefixed(name, group) for name, group in groups.items()])

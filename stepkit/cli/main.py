@@ -13,6 +13,11 @@ from stepkit.cli import exits
 COMMANDS = {
     "train": "train a recipe, or continue its run",
     "bench": "measure a recipe's speed under each plan and setting",
+    "eval": "evaluate a run's step",
+    "predict": "write what a run's step predicts or draws",
+    "export": "write a run's models as files that need no stepkit",
+    "show": "show a run, or compare several",
+    "new": "copy a shipped recipe",
 }
 
 

@@ -9,6 +9,7 @@ from stepkit.driver.trainee import Trainee
 from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.trials import choose
+from stepkit.step.devices import core_count, describe, thread_count
 
 _GUESSED_EPOCH = 200  # Steps, for data that does not tell its length.
 
@@ -30,8 +31,15 @@ def settle_plan(job: Job, trainee: Trainee, progress: Progress) -> str | None:
         steps = planned_steps(options, options.steps_per_epoch or plan.stream.current.length or _GUESSED_EPOCH) or 0
         seconds = parse_duration("max_time", options.max_time) or math.inf
         trainee.training, why = choose(plan, steps, seconds, lambda: job.interrupts.signalled is not None)
+        if isinstance(trainee.training, XlaPlan) and options.threads is None and _has_idle_cores(job):
+            why += f"; a large step may gain from --threads {core_count()}"
     elif isinstance(plan, FusedPlan) and not plan.stream.current.fits_on_device:
         why = "it runs as xla, since only numeric Arrays of up to 1 GiB stay on the device"
     if isinstance(trainee.training, XlaPlan):
         trainee.training.may_fall_back = options.plan == "auto"
     return why
+
+
+def _has_idle_cores(job: Job) -> bool:
+    """XLA runs few ops at once."""
+    return describe(job.strategy) == "cpu" and thread_count() < core_count()

@@ -20,6 +20,7 @@ from stepkit.driver.sharing import checkpoint_from_chief
 from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
 from stepkit.step.inventory import Inventory
+from stepkit.step.origin import Origin, note_origin
 from stepkit.step.randomness import make_rng
 from stepkit.step.record import record_of
 from stepkit.step.replicas import portion_of
@@ -96,6 +97,7 @@ def _build_step(job: Job, progress: Progress) -> Setup:
     options, strategy = job.options, job.strategy
     with providing(Provisions(progress.total_steps, make_rng(strategy, options.seed))), strategy.scope():
         record = record_of(_seeded_part(job, "step"))
+    note_origin(record.step, Origin(options.seed, progress.precision, progress.plan == "eager"))
     if not record.counts_itself:
         record.iteration.assign(progress.iteration)  # The recipe may hand over a step that has trained before.
     inventory = Inventory(record)

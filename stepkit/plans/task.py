@@ -17,6 +17,7 @@ from stepkit.plans.variants import Answer
 from stepkit.step.batch_norm import batch_statistics
 from stepkit.step.functions import helpers_inlined, inlined, unconverted
 from stepkit.step.inventory import Inventory
+from stepkit.step.kernels import normalising_with_kernels
 from stepkit.step.optimizing import summing_first
 from stepkit.step.randomness import Seeder
 from stepkit.step.replicas import row_count, split
@@ -54,33 +55,39 @@ class Task:
     def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
         """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
         strategy = self.setup.strategy
-        is_split = strategy.num_replicas_in_sync > 1
         slots: list[Slot] = []
-        policy = keras.config.dtype_policy()
 
-        def on_replica(share: Any) -> tf.Tensor:
-            keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
-            statistics = batch_statistics(synced=self.setup.syncs_batch_norm) if is_split else nullcontext()
-            with self.seeder.serving_unseeded_draws(), statistics:
-                logs = self._checked(inlined(self._method)(share))
-            parts = parts_of(logs, row_count(share))
+        def pairs_of(logs: Any, share: Any) -> tf.Tensor:
+            parts = parts_of(self._checked(logs), row_count(share))
             slots[:] = parts
             return tf.stack(list(parts.values())) if parts else tf.zeros([0, 2], tf.float64)
 
-        answer = answer_every if self.is_training else refuse_every
-        with (
-            answering_every(self.record.step, answer),
-            helpers_inlined(self.record.step),
-            summing_first(self.setup.inventory.optimizers.values()),
-            self.metrics.watching(),
-        ):
-            pairs = strategy.run(
-                unconverted(on_replica), args=(split(strategy, batch, is_own_rows=self.gets_own_rows),)
-            )
-        if slots and is_split:
+        pairs = self.call(batch, answer_every if self.is_training else refuse_every, pairs_of)
+        if slots and strategy.num_replicas_in_sync > 1:
             # In float64, in which counts stay exact. A GPU's collectives take it.
             pairs = strategy.reduce("SUM", pairs, axis=None)
         return self.sums.reserve(slots), strategy.experimental_local_results(pairs)[0]
+
+    def call(self, batch: Any, answer_every: Answer, digest: Callable[[Any, Any], Any]) -> Any:
+        """Calls the method on each replica's share, and gives `digest(what it returns, share)` for each."""
+        strategy, policy = self.setup.strategy, keras.config.dtype_policy()
+        is_split = strategy.num_replicas_in_sync > 1
+
+        def on_replica(share: Any) -> Any:
+            keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
+            statistics = batch_statistics(synced=self.setup.syncs_batch_norm) if is_split else nullcontext()
+            with self.seeder.serving_unseeded_draws(), statistics:
+                return digest(inlined(self._method)(share), share)
+
+        with (
+            answering_every(self.record.step, answer_every),
+            helpers_inlined(self.record.step),
+            summing_first(self.setup.inventory.optimizers.values()),
+            normalising_with_kernels([] if is_split else self.setup.inventory.layers.values()),
+            self.metrics.watching(),
+        ):
+            shares = split(strategy, batch, is_own_rows=self.gets_own_rows)
+            return strategy.run(unconverted(on_replica), args=(shares,))
 
     def count_step(self) -> None:
         if self.is_training and not self.record.counts_itself:

@@ -18,8 +18,8 @@ from stepkit.step import upstream
 _SHARE = 0.05  # Of the expected run.
 _LEAST_STEPS = 200  # The share of fewer would not pay for the few that a trial needs.
 _CALL_SECONDS = 0.1
-_ROUNDS = 9
-_HOPELESS = 0.6  # Of the leader's speed.
+_ROUNDS = 15
+_HOPELESS, _BEHIND = 0.6, 0.85  # Of the leader's speed.
 _MARGIN = 1.03  # What XLA must gain, for the checks that it drops.
 # What a candidate is expected to cost: compiling, against tracing; and its first steps, which may be far slower.
 _COMPILING, _FIRST_STEPS = 1.5, 25
@@ -96,30 +96,26 @@ def _race(graph: GraphPlan, steps: int, seconds: float, is_cut_short: Callable[[
     for kind in (FusedPlan, XlaPlan) if graph.stream.current.fits_on_device else (XlaPlan,):
         if time.perf_counter() + cost > deadline or is_cut_short():
             break
-        began = time.perf_counter()
-        if (trial := _enter(kind, graph, speed)) is None:
-            break  # Both run the same kernels.
-        trials.append(trial)
-        cost = time.perf_counter() - began + 3 * _CALL_SECONDS
+        notices.info(f"Trying the plan {kind.name}.")
+        try:
+            trials += _enter(kind, graph, speed)
+        except (CannotCompile, tf.errors.ResourceExhaustedError) as error:
+            notices.info(f"Passing over XLA: {getattr(error, 'reason', 'it runs out of memory')}.")
+            break
     return _final(trials, lambda: time.perf_counter() > deadline or is_cut_short())
 
 
-def _enter(kind: type[XlaPlan], graph: GraphPlan, speed_to_beat: float) -> _Trial | None:
-    notices.info(f"Trying the plan {kind.name}.")
+def _enter(kind: type[XlaPlan], graph: GraphPlan, speed_to_beat: float) -> list[_Trial]:
+    """A slow `fused` says nothing of `xla`: on a CPU, XLA's convolutions are ten times slower inside its loops."""
     plan = kind(graph.task, graph.stream)
     plan.share_traces_of(graph)
     plan.has_checked = True
     trial = _Trial(plan)
-    try:
-        trial.call()
-        speed = trial.settle(lambda _: False)
-    except (CannotCompile, tf.errors.ResourceExhaustedError) as error:
-        notices.info(f"Passing over XLA: {getattr(error, 'reason', 'it runs out of memory')}.")
-        return None
-    if speed < _HOPELESS * speed_to_beat:
-        notices.info(f"Passing over XLA: it runs at {speed / speed_to_beat:.0%} of the graph plan's speed.")
-        return None
-    return trial
+    trial.call()
+    if (speed := trial.settle(lambda _: False)) < _HOPELESS * speed_to_beat:
+        notices.info(f"Passing over {kind.name}: it runs at {speed / speed_to_beat:.0%} of the graph plan's speed.")
+        return []
+    return [trial]
 
 
 def _final(trials: list[_Trial], is_late: Callable[[], bool]) -> Choice:
@@ -135,7 +131,7 @@ def _final(trials: list[_Trial], is_late: Callable[[], bool]) -> Choice:
         for trial in trials:
             trial.speeds.append(trial.call())
         *_, second, first = sorted(map(gain, trials))
-        if is_late() or (done >= 3 and second < _HOPELESS * first):
+        if is_late() or (done >= 3 and second < _HOPELESS * first) or (done >= 7 and second < _BEHIND * first):
             break
     best = max(trials[1:], key=gain)
     if gain(best) < _MARGIN:

@@ -31,7 +31,7 @@ class Records:
         with writing_to(self._dir):
             folder.mkdir(exist_ok=True)
             for name, grid in grids.items():
-                replace_file(folder / f"{_file_name(name)}-{iteration:09d}.png", grid.png)
+                replace_file(folder / f"{file_name(name)}-{iteration:09d}.png", grid.png)
                 self._events.image(name, grid, iteration)
 
     def close(self) -> None:
@@ -39,6 +39,6 @@ class Records:
             self._events.close()
 
 
-def _file_name(name: str) -> str:
+def file_name(name: str) -> str:
     """Escaped as in a URL, so that no name leaves the folder and no two names meet."""
     return re.sub(r'^\.|[\x00-\x1f/\\:*?"<>|%]', lambda match: f"%{ord(match[0]):02X}", name)

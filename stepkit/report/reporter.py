@@ -9,7 +9,7 @@ from stepkit.base.epoch import Logger, Values
 from stepkit.base.errors import RunFailed
 from stepkit.base.notices import notices
 from stepkit.report import text
-from stepkit.report.display import PlainDisplay, SilentDisplay
+from stepkit.report.display import Activity, PlainDisplay, SilentDisplay
 from stepkit.report.log_file import stamped
 from stepkit.report.records import Records
 from stepkit.report.terminal import open_display
@@ -61,7 +61,10 @@ class Reporter(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = text.printable(record.getMessage())
-        if record.levelno < logging.WARNING:
+        if progress := getattr(record, "progress", None):
+            if self.display.wants_activity():
+                self.display.activity(Activity(message, *progress))
+        elif record.levelno < logging.WARNING:
             self.display.line(message)
             self._log(message)
         elif message not in self._warned:

@@ -35,6 +35,10 @@ class StepRecord:
     def name(self) -> str:
         return type(self.step).__name__
 
+    def method(self, name: str) -> Callable[[Any], Any] | None:
+        """One that takes a batch. Training does not call `predict`, so its form is checked only here."""
+        return _method(self.step, name, "batch")
+
     def members(self, kind: str) -> dict[str, Any]:
         """The step's models, optimizers or metrics as they are now: it may add some as it goes."""
         return {str(name): member for name, member in (getattr(self.step, kind, None) or {}).items()}

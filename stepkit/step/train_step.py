@@ -62,6 +62,7 @@ class TrainStep:
     Define `train(batch)`. These are optional:
 
     - `evaluate(batch)` returns values to log as `val_<name>`;
+    - `predict(batch)` returns tensors with one row an example, for `stepkit.predict`;
     - `samples()` returns a dict of image batches in [0, 1], which are written as grids;
     - `start_epoch(number)` runs as plain Python before each epoch, and again on resume.
     """

@@ -220,6 +220,10 @@ def computing_moments_with(moments: Callable[[Any, Any, Any], Any]) -> Iterator[
         yield
 
 
+def has_other_moments() -> bool:
+    return in_stateless_scope() or getattr(_this_thread, "moments", None) is not None
+
+
 def _sum_gradients(optimizer: Any, pairs: Any) -> Any:
     return pairs if gradients_are_summed() else _keras_sum_gradients(optimizer, pairs)
 

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import tensorflow as tf
+from typing import Any
 
 from stepkit.base.errors import RunFailed
 
@@ -32,14 +31,16 @@ def replace_file(path: Path, content: bytes) -> None:
 def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, tf.errors.OpError) as error:
+    except Exception as error:
+        if not (isinstance(error, OSError) or hasattr(error, "error_code")):  # `show` must not import TensorFlow's.
+            raise
         raise RunFailed(
             f"Could not write to {folder}: {_cause(error)}. Earlier checkpoints are untouched. Make room on the "
             "disk, or mend its permissions, and start the same run again to continue."
         ) from error
 
 
-def _cause(error: OSError | tf.errors.OpError) -> str:
+def _cause(error: Any) -> str:
     if isinstance(error, OSError):
         return error.strerror or str(error)
     return error.message.splitlines()[0].rpartition("; ")[2].partition(" [Op:")[0]  # The system's own words.

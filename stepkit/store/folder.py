@@ -1,5 +1,6 @@
 """A run's folder: who owns it, and `run.json`."""
 
+import fcntl
 import itertools
 import json
 from contextlib import suppress
@@ -17,6 +18,7 @@ RECIPE_COPY = "recipe.py"
 
 _FACTS = "run.json"
 _LOCK = ".lock"
+_GLANCE_SECONDS = 0.2  # For which `is_in_use` may hold the lock.
 
 
 class RunFolder:
@@ -59,7 +61,7 @@ class RunFolder:
 
     def _take_lock(self) -> None:
         # The system drops this kind of lock with its process, so a dead owner's is never in the way.
-        lock = filelock.FileLock(self.path.resolve() / _LOCK, blocking=False)
+        lock = filelock.FileLock(self.path.resolve() / _LOCK, timeout=_GLANCE_SECONDS)
         with writing_to(self.path):
             try:
                 lock.acquire()
@@ -91,6 +93,16 @@ def is_run(path: Path) -> bool:
     """Other tools write a run.json too, and ours may be damaged."""
     facts = path / _FACTS
     return facts.is_file() and ((path / _LOCK).exists() or b'"stepkit"' in facts.read_bytes())
+
+
+def is_in_use(path: Path) -> bool:
+    """It needs no leave to write."""
+    try:
+        with (path / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def read_facts(path: Path) -> dict[str, Any]:

@@ -14,15 +14,19 @@ _NAME = "metrics.jsonl"
 
 def read_history(run_dir: Path, epochs: int) -> list[Row]:
     """The rows that a checkpoint after that many epochs has seen."""
-    path = run_dir / _NAME
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    rows = {row["epoch"]: row for row in map(_parse, lines) if row is not None and row["epoch"] <= epochs}
+    path, rows = run_dir / _NAME, [row for row in stored_rows(run_dir) if row["epoch"] <= epochs]
     if len(rows) < epochs:
         notices.warning(
             f"{path} holds {len(rows)} of the {epochs} finished epochs. Training is not affected, but the history, "
             "best and patience know only those. Put a copy of the file back to mend that."
         )
-    return list(rows.values())
+    return rows
+
+
+def stored_rows(run_dir: Path) -> list[Row]:
+    path = run_dir / _NAME
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return list({row["epoch"]: row for row in map(_parse, lines) if row is not None}.values())
 
 
 def write_history(run_dir: Path, rows: list[Row]) -> None:

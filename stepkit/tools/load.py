@@ -18,15 +18,29 @@ from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
 from stepkit.step.inventory import Inventory
 from stepkit.step.numerics import computing_with
+from stepkit.step.origin import Origin, note_origin
 from stepkit.step.randomness import OwnRandomness
 from stepkit.step.record import record_of
 from stepkit.step.train_step import Provisions, providing
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.config import with_recorded
-from stepkit.store.folder import RECIPE_COPY, is_run, read_facts
+from stepkit.store.folder import RECIPE_COPY, glance_at_facts, is_run, read_facts
 from stepkit.store.restore import Restore
 from stepkit.store.shelf import Shelf, find_checkpoint, read_whole
 from stepkit.tools.recipe_files import import_recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    trainee: Trainee
+    recipe: Recipe  # With the checkpoint's config.
+    seed: int
+    iteration: int
+    eval_steps: int | None
+
+    @property
+    def step(self) -> Any:
+        return self.trainee.record.step
 
 
 def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Recipe | None = None) -> Any:
@@ -35,11 +49,16 @@ def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Re
     It imports the run's recipe, and so runs its code, unless `recipe` is given, as it must be for a run
     that was started from Python. It builds in the current scope, and leaves the global seeds alone.
     """
+    return load_with_recipe(run, which, recipe).step
+
+
+def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) -> Loaded:
     where, checkpoint = _choose(Path(run).expanduser(), which)
     progress = Progress.from_json(checkpoint.progress)
     with OwnRandomness(progress.seed, "load"), computing_with(progress.precision):
         recipe = recipe or _recipe_of(where.resolve().parents[1], progress.recipe_sha256, run)
-        trainee = _trainee(dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config)), progress)
+        recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config))
+        trainee = _trainee(recipe, progress)
         restore = Restore(
             checkpoint,
             trainee.inventory,
@@ -50,7 +69,8 @@ def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Re
         )
         epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
         build_and_restore(trainee, restore, epoch, epoch_has_begun=True)
-    return trainee.record.step
+    options = glance_at_facts(where.resolve().parents[1]).get("options", {})
+    return Loaded(trainee, recipe, progress.seed, progress.iteration, options.get("eval_steps"))
 
 
 def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
@@ -81,6 +101,7 @@ def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
 def _trainee(recipe: Recipe, progress: Progress) -> Trainee:
     with providing(Provisions(progress.total_steps)):
         record = record_of(make_part(recipe, "step"))
+    note_origin(record.step, Origin(progress.seed, progress.precision, progress.plan == "eager"))
     setup = Setup(Inventory(record), tf.distribute.get_strategy(), progress.seed, syncs_batch_norm=False)
     specs = {task: list(map(decode_spec, known)) for task, known in progress.specs.items()}
     # The graph plan only traces from the specs. The eager plan runs a step on zeros, and undoes it.

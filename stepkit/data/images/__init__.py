@@ -1,0 +1,1 @@
+"""`stepkit.images`: named data sets, files of arrays and folders, as batches."""

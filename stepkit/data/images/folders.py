@@ -1,0 +1,67 @@
+"""A folder of images, as people keep one."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from stepkit.base.errors import StepkitError, listing
+from stepkit.base.notices import notices, with_progress
+from stepkit.data.images.album import Album, Splits
+from stepkit.data.images.pixels import SUFFIXES, Shape, pixels_of_file, shape_of_file
+
+_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+_TRAINING, _TESTING = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+
+
+def in_folder(folder: Path) -> Splits:
+    inside = {each.name.lower(): each for each in _entries(folder) if each.is_dir()}
+    train, test = (next((inside[name] for name in names if name in inside), None) for names in (_TRAINING, _TESTING))
+    if train is None or not inside.keys() <= {*_TRAINING, *_TESTING}:
+        return {"train": _album(folder)}
+    return {"train": _album(train)} | ({} if test is None else {"test": _album(test)})
+
+
+def _album(folder: Path) -> Album:
+    files = list(_files(folder, set()))
+    paths = [each for each in files if each.suffix.lower() in SUFFIXES]
+    others = Counter(each.suffix.lower() or each.name for each in files if each.suffix.lower() not in SUFFIXES)
+    if not paths:
+        held = f" It holds only: {listing(list(others)[:5])}." if others else ""
+        raise StepkitError(f"{folder} holds no images.{held} Give a folder of PNG, JPEG, WebP, TIFF, GIF or BMP files.")
+    if others:
+        notices.warning(
+            f"Left out of {folder}, as no images: {listing(f'{n:,} {kind}' for kind, n in others.most_common(5))}."
+        )
+    shapes = Counter(map(shape_of_file, with_progress("checking images", paths, len(paths))))
+    (height, width, _), _ = shapes.most_common(1)[0]
+    places = [each.relative_to(folder).parts for each in paths]
+    loose = next((each[0] for each in places if len(each) == 1), None)
+    return Album(
+        count=len(paths),
+        shape=Shape(height, width, max(each.channels for each in shapes)),
+        read=lambda index, shape: pixels_of_file(paths[index], shape),
+        labels=None if loose else np.array([each[0] for each in places]),
+        why_unlabelled=f"{loose} lies in no subfolder. Put each class in a subfolder of its own",
+        names=["/".join(each) for each in places],
+    )
+
+
+def _files(folder: Path, visited: set[str]) -> Iterator[Path]:
+    """It follows links, and enters each folder once."""
+    visited.add(os.path.realpath(folder))
+    for each in _entries(folder):
+        if not each.is_dir():
+            yield each
+        elif os.path.realpath(each) not in visited:
+            yield from _files(each, visited)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise StepkitError(f"{folder} cannot be read: {error.strerror}. Mend its permissions.") from None
+    return [each for each in entries if not each.name.startswith(".") and each.name.lower() not in _SYSTEM_NAMES]

@@ -1,0 +1,168 @@
+"""Picks a split of some images, and makes batches of it."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from stepkit.base.errors import StepkitError, listing, suggestion
+from stepkit.base.notices import notices, with_progress
+from stepkit.base.spans import is_count
+from stepkit.data.arrays import Arrays
+from stepkit.data.images import files
+from stepkit.data.images.album import Album, Splits
+from stepkit.data.images.folders import in_folder
+from stepkit.data.images.pixels import Shape
+from stepkit.data.own_rows import OwnRows
+
+_MEMORY_BYTES = 2**28  # Images that would take more are decoded batch by batch.
+_CHUNK = 256
+_DECODERS = 8
+
+
+@dataclass
+class Inspection:
+    """The images are wanted for a trained step to look at, not for training."""
+
+    is_other_data: bool  # Then none is held out.
+    needs_labels: bool
+    names: list[str] = field(default_factory=list)  # Filled with those of the files, in order.
+
+
+_inspection: ContextVar[Inspection | None] = ContextVar("inspection", default=None)
+
+
+@contextmanager
+def inspecting(inspection: Inspection) -> Iterator[None]:
+    token = _inspection.set(inspection)
+    try:
+        yield
+    finally:
+        _inspection.reset(token)
+
+
+def images(
+    name: str | Path,
+    batch_size: int,
+    *,
+    split: Literal["train", "test"] = "train",
+    labels: bool = False,
+    size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    classes: int | None = None,
+    holdout: float = 0.0,
+    drop_remainder: bool = False,
+) -> Arrays | OwnRows:
+    """Batches of uint8 images, `[batch, height, width, channels]`, or with `labels`, of (images, int64 labels).
+
+    `name` is sample, fashion-mnist, mnist, an .npz or .npy file, or a folder whose subfolders are the classes. Images
+    are scaled and cropped to `size`. More classes than `classes` are refused. Data with no test split of its own
+    gives the share `holdout` to one. Only the training split is shuffled.
+    """
+    if split not in ("train", "test"):
+        raise StepkitError(f"There is no split named '{split}'. Use train or test.")
+    if not is_count(batch_size):
+        raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
+    splits, inspection = _find(str(name)), _inspection.get()
+    album, rows = _choose(splits, split, None if inspection and inspection.is_other_data else holdout, name)
+    shape = _shape(splits["train"].shape, size, channels)
+    numbers = None
+    if labels and inspection and not inspection.needs_labels and album.labels is None:
+        numbers = np.zeros(album.count, np.int64)
+    elif labels:
+        numbers = _class_numbers(splits, album, classes, name)
+    if name not in files.NAMES and (split == "train" or inspection):
+        notices.info(_description(splits, name, with_classes=labels))
+    if inspection and album.names:
+        inspection.names = [album.names[row] for row in rows]
+    batching = {"shuffle": split == "train" and not inspection, "drop_remainder": drop_remainder}
+    return _source(album, rows, shape, numbers, min(batch_size, len(rows)), batching)
+
+
+def _find(name: str) -> Splits:
+    path = Path(name).expanduser()
+    if name in files.NAMES:
+        return files.by_name(name)
+    if name and path.is_dir():
+        return files.in_idx_files(path) if files.holds_idx_files(path) else in_folder(path)
+    if path.is_file() and path.suffix.lower() in (".npz", ".npy"):
+        return files.in_file(path)
+    near = suggestion(name, [*files.NAMES, *map(str, path.parent.glob("*"))])
+    cause = f"{name} is no file of arrays." if path.is_file() else f"There is no data set named '{name}'.{near}"
+    raise StepkitError(f"{cause} Give a folder of images, an .npz or .npy file, or one of: {listing(files.NAMES)}.")
+
+
+def _choose(splits: Splits, split: str, holdout: float | None, name: Any) -> tuple[Album, np.ndarray]:
+    album = splits.get(split, splits["train"])
+    if "test" in splits or holdout is None or (not holdout and split == "train"):
+        return album, np.arange(album.count)
+    if not 0 < holdout < 1:
+        raise StepkitError(f"{name} has no test split of its own. Give holdout a share between 0 and 1, such as 0.1.")
+    if album.count < 2:
+        raise StepkitError(f"{name} holds one image, so none is left for testing. Add more.")
+    # Not by the run's seed: every run on this data is to be tested on the same images.
+    order = np.random.RandomState(0).permutation(album.count)
+    held = min(album.count - 1, math.ceil(holdout * album.count))
+    return album, np.sort(order[:held] if split == "test" else order[held:])
+
+
+def _shape(found: Shape, size: int | tuple[int, int] | None, channels: int | None) -> Shape:
+    sides = found[:2] if size is None else size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(map(is_count, sides)) or channels not in (None, 1, 3):
+        raise StepkitError(f"size is {size} and channels is {channels}. Give a size of 1 or more, and 1 or 3 channels.")
+    return Shape(sides[0], sides[1], channels or found.channels)
+
+
+def _class_numbers(splits: Splits, album: Album, most: int | None, name: Any) -> np.ndarray:
+    """Whole numbers stand for themselves. Anything else is numbered in sorted order, over all splits."""
+    if album.labels is None:
+        raise StepkitError(f"{name} has no classes: {album.why_unlabelled}.")
+    known = _classes(splits)
+    are_numbers = known.dtype.kind in "iuf" and known[0] >= 0 and bool((known % 1 == 0).all())
+    count = int(known[-1]) + 1 if are_numbers else len(known)
+    if most is not None and count > most:
+        raise StepkitError(f"{name} has {count:,} classes, but the recipe is set for {most}. Pass --classes {count}.")
+    return (album.labels if are_numbers else np.searchsorted(known, album.labels)).astype(np.int64)
+
+
+def _classes(splits: Splits) -> np.ndarray:
+    return np.unique(np.concatenate([each.labels for each in splits.values() if each.labels is not None]))
+
+
+def _description(splits: Splits, name: Any, *, with_classes: bool) -> str:
+    count = sum(each.count for each in splits.values())
+    found = f"Found {count:,} image{'s' * (count != 1)} in {name}"
+    if not with_classes or all(each.labels is None for each in splits.values()):
+        return f"{found}."
+    known = list(map(str, _classes(splits)))
+    return f"{found}, in {len(known):,} classes: {', '.join(known[:12])}{', ...' if known[12:] else '.'}"
+
+
+def _source(
+    album: Album, rows: np.ndarray, shape: Shape, numbers: np.ndarray | None, batch_size: int, batching: dict[str, bool]
+) -> Arrays | OwnRows:
+    is_ready = album.pixels is not None and shape == album.shape
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        if album.pixels is not None and is_ready:
+            return album.pixels[rows]
+        with ThreadPoolExecutor(_DECODERS) as pool:
+            return np.stack(list(pool.map(lambda row: album.read(row, shape), rows)))
+
+    def labelled(pixels: Any, rows: np.ndarray) -> Any:
+        return pixels if numbers is None else (pixels, numbers[rows])
+
+    if is_ready and len(rows) == album.count:
+        return Arrays(labelled(album.pixels, rows), batch_size, **batching)
+    if len(rows) * math.prod(shape) > _MEMORY_BYTES:
+        return OwnRows(Arrays(rows, batch_size, **batching), lambda rows: labelled(read(rows), rows))
+    pixels = np.empty((len(rows), *shape), np.uint8)
+    for start in with_progress("reading images", range(0, len(rows), _CHUNK), len(rows), stride=_CHUNK):
+        pixels[start : start + _CHUNK] = read(rows[start : start + _CHUNK])
+    return Arrays(labelled(pixels, rows), batch_size, **batching)

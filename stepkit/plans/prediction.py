@@ -1,0 +1,57 @@
+"""Runs a step's `predict` over some data, a batch a call."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.data.batches import as_tensors
+from stepkit.data.specs import Specs, with_few_rows_open
+from stepkit.data.stream import Stream
+from stepkit.plans.task import Task
+from stepkit.step.building import building_outside_the_graph
+from stepkit.step.train_step import refuse_every
+
+
+def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool) -> Any:
+    """What it returns for each batch, joined along the first axis."""
+    specs, strategy, found = Specs(), task.setup.strategy, list[Any]()
+    task.gets_own_rows = stream.current.holds_own_rows
+
+    def call(batch: Any) -> Any:
+        with building_outside_the_graph(task.setup.inventory):
+            outputs = task.call(batch, refuse_every, lambda outputs, _: _checked(task, outputs))
+        return tf.nest.map_structure(lambda each: strategy.gather(each, axis=0), outputs)
+
+    @functools.cache
+    def traced(index: int) -> Any:
+        spec = with_few_rows_open(specs.known[index], strategy.num_replicas_in_sync)
+        return tf.function(call, autograph=False).get_concrete_function(spec)
+
+    while len(found) != steps and not (current := stream.current).ended:
+        function = call if eagerly else traced(specs.index_for(current.spec()))
+        task.reseed(len(found))
+        found.append(tf.nest.map_structure(np.asarray, function(as_tensors(current.peek()))))
+        stream.moved(current.skip(1))
+    return tf.nest.map_structure(functools.partial(_joined, task), *found)
+
+
+def _checked(task: Task, outputs: Any) -> Any:
+    def tensor(leaf: Any) -> tf.Tensor:
+        is_dense = leaf is not None and not isinstance(leaf, tf.RaggedTensor | tf.SparseTensor)
+        if not is_dense or (leaf := tf.convert_to_tensor(leaf)).shape.rank == 0:
+            raise StepkitError(f"{task.record.name}.predict must return dense tensors with one row an example.")
+        return tf.cast(leaf, tf.float32) if leaf.dtype == tf.bfloat16 else leaf  # NumPy's files have no such type.
+
+    return tf.nest.map_structure(tensor, outputs)
+
+
+def _joined(task: Task, *parts: np.ndarray) -> np.ndarray:
+    if len(shapes := sorted({each.shape[1:] for each in parts})) > 1:
+        raise StepkitError(
+            f"{task.record.name}.predict returns rows of shape {shapes[0]} for one batch and {shapes[1]} for another. "
+            "Pad them to one shape."
+        )
+    return np.concatenate(parts)
