@@ -8,7 +8,6 @@ import argparse
 import importlib
 import importlib.util
 import os
-import random
 import statistics
 import sys
 import time
@@ -23,7 +22,6 @@ from verdicts import print_hardware, verdict
 from stepkit.tools.children import Child, ChildFailed, Report
 
 QUALIFYING_ROUNDS = 3
-FAR_BEHIND = 5
 _THREADS = (0, 1)  # The library's default, and one.
 PEERS: dict[str, tuple[str, list[dict[str, Any]]]] = {
     "stepkit": ("stepkit", [{}]),
@@ -85,27 +83,17 @@ def best_of(peer: str, workload: Workload, stack: ExitStack) -> Entrant | None:
     return entrants[0] if entrants else None
 
 
-def run_rounds(finalists: dict[str, Entrant], rounds: int) -> list[dict[str, float]]:
-    """In a new order each time. A peer that is far behind leaves early, since its turns take longest."""
-    laps, peers, rng = [], list(finalists), random.Random(0)
-    for number in range(1, rounds + 1):
-        laps.append({peer: finalists[peer].child.turn() for peer in rng.sample(peers, len(peers))} | matmul_peak())
-        if number == QUALIFYING_ROUNDS:
-            peers = [peer for peer in peers if any(lap[peer] * FAR_BEHIND > lap["stepkit"] for lap in laps)]
-    return laps
-
-
 def race(workload: Workload, rounds: int) -> list[bool]:
     with ExitStack() as stack:
         finalists = {peer: best for peer in PEERS if (best := best_of(peer, workload, stack))}
-        laps = run_rounds(finalists, rounds)
+        laps = [{peer: each.child.turn() for peer, each in finalists.items()} | matmul_peak() for _ in range(rounds)]
     share = statistics.median(lap["stepkit"] * workload.flops / lap["peak"] for lap in laps)
     peak = statistics.median(lap["peak"] for lap in laps)
     print(f"\n{workload.name}: stepkit reaches {share:.0%} of the matrix-multiply peak, {peak / 1e9:,.0f} GFLOP/s")
     met = []
     for peer, each in finalists.items():
-        ratios = sorted(lap["stepkit"] / lap[peer] for lap in laps if peer in lap)
-        ratio, speed = statistics.median(ratios), statistics.median(lap[peer] for lap in laps if peer in lap)
+        ratios = sorted(lap["stepkit"] / lap[peer] for lap in laps)
+        ratio, speed = statistics.median(ratios), statistics.median(lap[peer] for lap in laps)
         figure = f"{peer:<14}{speed:>9,.1f} steps/s  stepkit is {ratio:.2f} times that"
         figure += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})  {each.setting or ''}"
         if (target := TARGETS.get(peer, {}).get(workload.name)) is None:
@@ -133,7 +121,7 @@ def matmul_peak(size: int = 2048) -> dict[str, float]:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     asked = parser.parse_args()
     os.environ |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # All share a GPU.
     print_hardware()

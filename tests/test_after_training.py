@@ -89,7 +89,7 @@ def test_a_classifier_from_a_folder_to_its_export():
         exporting.ends_with(0)
     check = (
         "import sys; sys.modules['stepkit'] = None; import keras, tensorflow as tf; x = tf.fill([1, 4, 4, 1], 255.0); "
-        "models = keras.saving.load_model('out/model.keras'), tf.saved_model.load('out/model').serve; "
+        "held = tf.saved_model.load('out/model'); models = keras.saving.load_model('out/model.keras'), held.serve; "
         "print([tf.nn.softmax(each(x))[0].numpy().tolist() for each in models])"
     )
     np.testing.assert_allclose(json.loads(run(sys.executable, "-c", check).stdout), [right] * 2, atol=1e-6)
