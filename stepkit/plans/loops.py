@@ -21,7 +21,7 @@ class Call(NamedTuple):
 Step = Callable[[Any, tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]  # (batch, start, phases, index, totals)
 Loop = Callable[[Any, Call], tuple[int, tf.Tensor]]  # From a feed to the steps done and the new totals.
 
-_CALL = Call(
+CALL_SPEC = Call(
     tf.TensorSpec([], tf.int64),
     tf.TensorSpec([None], tf.int32),
     tf.TensorSpec([], tf.int32),
@@ -41,7 +41,7 @@ def over_block(spec: Any, step: Step) -> Loop:
         # Unlike a gather, such a slice shares the block's memory.
         return _repeat(step, call, lambda index: from_components(spec, [stack[index] for stack in stacks]))
 
-    concrete = traced(loop, stacked, _CALL)
+    concrete = traced(loop, stacked, CALL_SPEC)
 
     def run(block: Block, call: Call) -> tuple[int, tf.Tensor]:
         stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)]
@@ -71,7 +71,7 @@ def over_picks(spec: Any, step: Step) -> Loop:
 def over_pipe(spec: Any, step: Step) -> Loop:
     # The waiting batch goes round the loop as its dense parts, whose shapes may change from batch to batch.
     parts = components(spec)
-    shapes = (_CALL.limit.shape, _CALL.totals.shape, _CALL.start.shape, [each.shape for each in parts])
+    shapes = (CALL_SPEC.limit.shape, CALL_SPEC.totals.shape, CALL_SPEC.start.shape, [each.shape for each in parts])
 
     @tf.function(autograph=False)
     def loop(iterator: Any, waiting: Any, call: Call) -> Any:
@@ -92,7 +92,7 @@ def over_pipe(spec: Any, step: Step) -> Loop:
         return tf.while_loop(goes_on, body, state, shapes, parallel_iterations=1)
 
     def run(pipe: Pipe, call: Call) -> tuple[int, tf.Tensor]:
-        concrete = traced(loop, pipe.iterator, parts, _CALL)
+        concrete = traced(loop, pipe.iterator, parts, CALL_SPEC)
         steps, totals, place, waiting = concrete(pipe.iterator, components(pipe.batch), call)
         pipe.index, pipe.batch = int(place), from_components(spec, waiting)
         return int(steps), totals

@@ -1,5 +1,6 @@
 """The step as graphs: one for each variant that `every` leads to, and the branches between them."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.data.specs import with_few_rows_open
+from stepkit.plans.loops import CALL_SPEC
 from stepkit.plans.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
 from stepkit.step.building import building_outside_the_graph
@@ -33,8 +35,13 @@ class TracedStep:
         functions = [variant.function for variant in leaves(self._tree)]
         self.variables = {id(variable): variable for function in functions for variable in function.variables}
         self.op_types = {op for function in functions for op in _op_types(function)}
-        self.compiled_step = tf.function(self.step, autograph=False, jit_compile=True)
         self.seconds = time.perf_counter() - began
+
+    @functools.cached_property
+    def compiled_step(self) -> Any:
+        """For one signature, so that a rehearsal and the loop share what XLA makes of it."""
+        function = tf.function(self.step, autograph=False, jit_compile=True)
+        return function.get_concrete_function(self.spec, *CALL_SPEC)
 
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes steps, in variables that the step does not hold too."""
