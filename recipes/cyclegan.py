@@ -56,7 +56,7 @@ class CycleGAN(stepkit.TrainStep):
 
     def train(self, batch: tuple[tf.Tensor, tf.Tensor]) -> dict[str, Any]:
         a, b = (tf.cast(images, tf.float32) / 255 for images in batch)
-        self.shown.assign(tf.concat([a, self.shown], 0)[:8])  # The last few, for the samples.
+        self.shown.assign(tf.concat([stepkit.gather(a), self.shown], 0)[:8])  # The last few, for the samples.
         return stepkit.minimize(self.forward, (a, b if self.config.other else outlines(b)), {
             "g_loss": ([self.a_to_b, self.b_to_a], self.g_optimizer),
             "d_loss": ([self.judge_a, self.judge_b], self.d_optimizer),

@@ -41,7 +41,8 @@ class Denoiser(stepkit.TrainStep):
         self.shown = tf.Variable(tf.zeros([8, config.size, config.size, config.channels]), trainable=False)
 
     def train(self, images: tf.Tensor) -> dict[str, Any]:
-        self.shown.assign(tf.concat([tf.cast(images, tf.float32) / 255, self.shown], 0)[:8])  # For the samples.
+        latest = stepkit.gather(tf.cast(images, tf.float32) / 255)  # From all devices, so that each keeps the same.
+        self.shown.assign(tf.concat([latest, self.shown], 0)[:8])  # For the samples.
         return stepkit.minimize(self.evaluate, images, {"loss": ([self.rough, self.fine], self.optimizer)})
 
     def evaluate(self, images: tf.Tensor) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _settings(source: Path, asked: argparse.Namespace, others: list[str]) -> list[Any]:
     from stepkit.store.config import as_json
-    from stepkit.tools.bench.laps import Setting
+    from stepkit.tools.setting import Setting
 
     recipe = import_recipe(source)
     changes, config = parse_flags(others, recipe.options, recipe.config, prog="stepkit bench", description=_DESCRIPTION)

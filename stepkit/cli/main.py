@@ -12,6 +12,7 @@ from stepkit.cli import exits
 # Each is a module here with `main(arguments) -> exit code`, imported only when it is run.
 COMMANDS = {
     "train": "train a recipe, or continue its run",
+    "check": "look for silent faults in a recipe's step, on the CPU",
     "bench": "measure a recipe's speed under each plan and setting",
     "eval": "evaluate a run's step",
     "predict": "write what a run's step predicts or draws",

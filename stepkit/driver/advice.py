@@ -54,9 +54,14 @@ def explaining_tensorflow() -> Iterator[None]:
         raise
 
 
+def way_out(op: str) -> str:
+    """For an op that has no deterministic GPU kernel."""
+    return next((way for ops, way in _WAYS_OUT.items() if re.search(ops, op)), "replace that op")
+
+
 def _without_deterministic_kernel(message: str) -> str:
     node = re.search(r"Detected at node (\S+)|\{\{node (\S+?)\}\}|\[Op:(\w+)\]", message)
     name = next(filter(None, node.groups())) if node else "an op"
     sentence = re.findall(r"[^\n}]*determinis[^\n]*", message, re.IGNORECASE)[-1].strip()
-    way_out = next((way for op, way in _WAYS_OUT.items() if re.search(op, name + sentence)), "replace that op")
-    return f"With deterministic set, {name} cannot run: {sentence} Leave deterministic off, or {way_out}."
+    fix = f"Leave deterministic off, or {way_out(name + sentence)}."
+    return f"With deterministic set, {name} cannot run: {sentence} {fix}"

@@ -18,7 +18,7 @@ from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
 from stepkit.driver.run import Run, Status
-from stepkit.driver.start import start
+from stepkit.driver.start import Start, start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
 from stepkit.step import devices
@@ -42,7 +42,7 @@ def train(recipe: Recipe, **options: Any) -> Run:
 
 def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
     with open_job(recipe, override(recipe.options, **changes), source, keep_is_given="keep" in changes) as job:
-        return _run(job)
+        return run_job(job, start(job))
 
 
 @contextmanager
@@ -75,8 +75,8 @@ def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distri
     return strategy, Team() if cluster is None else Workers(cluster, strategy, patience)
 
 
-def _run(job: Job) -> Run:
-    loop = _open_loop(job)
+def run_job(job: Job, started: Start) -> Run:
+    loop = _open_loop(job, started)
     has_work = not loop.progress.is_over(job.options)
     job.interrupts.has_work_to_save = True
     request = (job.interrupts.signal() or loop.run()) if has_work else None
@@ -90,8 +90,7 @@ def _run(job: Job) -> Run:
     return Run(loop.trainee.record.step, job.run_dir, status, loop.history)
 
 
-def _open_loop(job: Job) -> Loop:
-    started = start(job)
+def _open_loop(job: Job, started: Start) -> Loop:
     progress, history = started.progress, []
     if job.storage is not None:
         # A start with nothing to train only looks at the run, so its conditions are not those of the run.

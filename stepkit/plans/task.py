@@ -18,7 +18,7 @@ from stepkit.step.batch_norm import batch_statistics
 from stepkit.step.functions import helpers_inlined, inlined, unconverted
 from stepkit.step.inventory import Inventory
 from stepkit.step.kernels import normalising_with_kernels
-from stepkit.step.optimizing import summing_first
+from stepkit.step.optimizing import naming_untrained, summing_first
 from stepkit.step.randomness import Seeder
 from stepkit.step.replicas import row_count, split
 from stepkit.step.team import Team
@@ -43,6 +43,7 @@ class Task:
         self.name = name
         self.is_training = name == "train"
         self.record = setup.inventory.record
+        self.title = f"{self.record.name}.{name}"
         self.sums = Sums()
         self.metrics = Metrics(self.record)
         self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
@@ -85,6 +86,7 @@ class Task:
             summing_first(self.setup.inventory.optimizers.values()),
             normalising_with_kernels([] if is_split else self.setup.inventory.layers.values()),
             self.metrics.watching(),
+            naming_untrained(self.setup.inventory),
         ):
             shares = split(strategy, batch, is_own_rows=self.gets_own_rows)
             return strategy.run(unconverted(on_replica), args=(shares,))
@@ -102,17 +104,15 @@ class Task:
         self.metrics.reset()
 
     def _checked(self, logs: Any) -> Mapping[Any, Any]:
-        where = f"{self.record.name}.{self.name}"
         if logs is None:
             return {}
         if not isinstance(logs, Mapping):
-            message = (
-                f"{where} returns {kind_of(logs)}, which has no name to log it by. Return a dict: {{'loss': loss}}."
-            )
+            cause = f"{self.title} returns {kind_of(logs)}, which has no name to log it by."
+            message = cause + " Return a dict: {'loss': loss}."
             if not self.record.counts_itself:
                 raise StepkitError(message)
             notices.warning(message)  # An object that was written for another loop trains as it is.
             return {}
         if self.is_training and (taken := logs.keys() & ROW_KEYS):
-            raise StepkitError(f"{where} returns '{min(taken)}', a name that the history uses itself. Rename it.")
+            raise StepkitError(f"{self.title} returns '{min(taken)}', a name that the history uses itself. Rename it.")
         return logs

@@ -32,9 +32,10 @@ class TracedStep:
         task.setup.inventory.refresh()
         self._tree = explore(self._trace)
         task.setup.inventory.refresh()
-        functions = [variant.function for variant in leaves(self._tree)]
-        self.variables = {id(variable): variable for function in functions for variable in function.variables}
-        self.op_types = {op for function in functions for op in _op_types(function)}
+        self.periods = sorted(periods(self._tree))
+        self.functions = [variant.function for variant in leaves(self._tree)]
+        self.variables = {id(variable): variable for function in self.functions for variable in function.variables}
+        self.op_types = {node.op for node in self.nodes()}
         self.seconds = time.perf_counter() - began
 
     @functools.cached_property
@@ -43,22 +44,27 @@ class TracedStep:
         function = tf.function(self.step, autograph=False, jit_compile=True)
         return function.get_concrete_function(self.spec, *CALL_SPEC)
 
+    def nodes(self) -> Iterator[Any]:
+        """Of every variant, and of the functions that it calls."""
+        for graph in (function.graph.as_graph_def() for function in self.functions):
+            yield from graph.node
+            yield from (node for called in graph.library.function for node in called.node_def)
+
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes steps, in variables that the step does not hold too."""
         return snapshot_of([*self._task.setup.inventory.distinct_variables(), *self.variables.values()])
 
     def phases_at(self, start: int) -> list[int]:
         """For each period, the index of the first step in a call that is due."""
-        return [period - 1 - start % period for period in sorted(periods(self._tree))]
+        return [period - 1 - start % period for period in self.periods]
 
     def step(self, batch: Any, start: tf.Tensor, phases: tf.Tensor, index: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
         """Step `index` of a call, in a graph. A GPU reads predicates on the host, where only int32 lives."""
-        places = {period: place for place, period in enumerate(sorted(periods(self._tree)))}
 
         def branch(tree: Fork[_Variant] | _Variant) -> tf.Tensor:
             if isinstance(tree, _Variant):
                 return self._task.sums.added(totals, tree.rows, tree.function(batch))
-            is_due = tf.equal(index % tree.period, phases[places[tree.period]])
+            is_due = tf.equal(index % tree.period, phases[self.periods.index(tree.period)])
             return tf.cond(is_due, lambda: branch(tree.when_due), lambda: branch(tree.otherwise))
 
         self._task.reseed(start + tf.cast(index, tf.int64), self.variables)
@@ -75,9 +81,3 @@ class TracedStep:
             return pairs
 
         return _Variant(tf.function(one_step, autograph=False).get_concrete_function(self.spec), rows)
-
-
-def _op_types(function: Any) -> Iterator[str]:
-    graph = function.graph.as_graph_def()
-    for nodes in (graph.node, *(each.node_def for each in graph.library.function)):
-        yield from (node.op for node in nodes)

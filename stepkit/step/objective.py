@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
 from stepkit.base.notices import notices
 from stepkit.step.gradients import Gradients, added, tensors_in, times
 from stepkit.step.loss_scale import provide_scaling, scaled
 from stepkit.step.micro_batches import OpenMean, as_mean
-from stepkit.step.optimizing import build_optimizer
+from stepkit.step.optimizing import NoGradient, build_optimizer
 from stepkit.step.replicas import replica_count, sum_over_replicas
 from stepkit.step.terms import Mean, sum_and_weight
 from stepkit.step.updates import Update, distinct
@@ -91,11 +90,9 @@ class Objective:
         for each in self._open_parts:
             each.mean.add(each.sums, [times(self._gradients_of(part, tape), each.guess) for part in each.parts])
         self._parts, self._open_parts = [], []
-        if self._lacking_gradients:
-            raise StepkitError(
-                f"The loss '{min(self._lacking_gradients)}' has no gradient for anything that it is to train. Call "
-                "the model inside forward, and look for stop_gradient, argmax, NumPy or the wrong model in updates."
-            )
+        for update in self._updates:
+            if update.loss_name in self._lacking_gradients:
+                raise NoGradient(f"The loss '{update.loss_name}'", update.variables())
         return tensors_in(self._gradients) + [each for mean in self._open_means.values() for each in mean.tensors()]
 
     def gradients(self) -> Gradients:

@@ -11,14 +11,39 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, listing
 from stepkit.base.notices import notices
 from stepkit.step import upstream
 from stepkit.step.functions import shadowed, unconverted
 from stepkit.step.gradients import Gradients, are_finite, times
+from stepkit.step.inventory import Inventory, backing
 from stepkit.step.kernels import updating_with_kernels
 from stepkit.step.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
 from stepkit.step.replicas import sum_over_replicas
+
+
+class NoGradient(StepkitError):
+    """Its message has `{}` where the models' names go, which only the step's inventory knows."""
+
+    def __init__(self, cause: str, variables: Sequence[Any]) -> None:
+        self.wording = (
+            f"{cause} has no gradient for {{}}. Call the model under the tape (with minimize, inside forward), and "
+            "look for stop_gradient, argmax, NumPy or the wrong model in the update."
+        )
+        self.variables = variables
+        super().__init__(self.wording.replace("{}", "anything that it is to train"))
+
+
+@contextmanager
+def naming_untrained(inventory: Inventory) -> Iterator[None]:
+    try:
+        yield
+    except NoGradient as error:
+        inventory.refresh()
+        untrained = {id(backing(each)) for each in error.variables}
+        if not (names := {key.owner.name for key, each in inventory.variables.items() if id(each) in untrained}):
+            raise
+        raise StepkitError(error.wording.replace("{}", listing(names))) from None
 
 
 def build_optimizer(optimizer: keras.Optimizer, needed: Sequence[Any], possible: Sequence[Any]) -> None:
@@ -64,6 +89,8 @@ def _summing_apply(optimizer: keras.Optimizer, apply: Callable[..., Any]) -> Cal
                 "Use stepkit.minimize, or wrap it in keras.optimizers.LossScaleOptimizer and call scale_loss."
             )
         variables = None if trainable_variables is None else list(trainable_variables)
+        if all(each is None for each in grads):
+            raise NoGradient("The loss", variables or [])
         if variables is not None and not optimizer.built:
             optimizer.build(variables)
         provide_scaling(optimizer, in_float16=False)

@@ -19,6 +19,20 @@ class Settings:
     def differ_from(self, other: "Settings") -> bool:
         return self._summary != other._summary
 
+    def changed_since(self, before: "Settings") -> dict[str, Any]:
+        """What each attribute that has changed, come or gone holds now."""
+        changed = {path for path, _ in set(self._summary) ^ set(before._summary)}
+        now = dict(self._found)
+        return {".".join(path): now.get(path) for path in sorted(changed)}
+
+    def plain_values(self) -> dict[str, str]:
+        """The numbers, texts and arrays, as they would read in any process."""
+        return {
+            ".".join(path): str(_summary(value))
+            for path, value in self._found
+            if isinstance(value, (*PLAIN_TYPES, np.generic, np.ndarray))
+        }
+
 
 def _summary(value: Any) -> Any:
     if isinstance(value, (*PLAIN_TYPES, np.generic)):

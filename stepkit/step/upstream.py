@@ -17,7 +17,7 @@ from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import Coordin
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config, op_def_registry
+from tensorflow.python.framework import config, func_graph, op_callbacks, op_def_registry
 
 from stepkit.base.errors import StepkitError
 
@@ -52,6 +52,39 @@ def op_determinism() -> Iterator[None]:
     finally:
         if not was_enabled:
             config.disable_op_determinism()
+
+
+@contextmanager
+def watching_ops(watch: Callable[[str, Any, Any, bool], Any]) -> Iterator[None]:
+    """Calls `watch(type, inputs, outputs, is_traced)` after each op. In a trace it may return other outputs."""
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
+        return watch(tf.compat.as_str(op_type), inputs, outputs or (), graph is not None)
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+@contextmanager
+def noting_traces() -> Iterator[list[str]]:
+    """Gathers the name of each function that any thread traces meanwhile."""
+    names: list[str] = []
+    construct = func_graph.FuncGraph.__init__
+
+    def noting(graph: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        names.append(name)
+        construct(graph, name, *args, **kwargs)
+
+    with _setting(func_graph.FuncGraph, "__init__", noting):
+        yield names
+
+
+def must_compile(node: Any) -> bool:
+    """Whether this node of a graph calls a function with `jit_compile=True`."""
+    return "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
 
 
 def limit_wait_for_cluster(cluster: tf.train.ClusterSpec, seconds: float) -> None:

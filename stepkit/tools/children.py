@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import tempfile
 from collections.abc import Callable
@@ -16,6 +17,7 @@ Report = Callable[[Any], None]  # Hands a value to the parent, and returns at th
 
 # The server imports TensorFlow once, without starting it, which saves each child seconds.
 _FORKS = multiprocessing.get_context("forkserver")
+_SPAWNS = multiprocessing.get_context("spawn")
 
 
 class ChildFailed(Exception):
@@ -23,14 +25,18 @@ class ChildFailed(Exception):
 
 
 class Child:
-    """Runs `work(report, *arguments)`. Between its turns it is idle, and its output is held back."""
+    """Runs `work(report, *arguments)`. Between its turns it is idle, and its output is held back.
 
-    def __init__(self, work: Callable[..., object], *arguments: Any) -> None:
+    Forked children share NumPy's global draws and Python's hash seed. One `from_scratch` shares nothing.
+    """
+
+    def __init__(self, work: Callable[..., object], *arguments: Any, from_scratch: bool = False) -> None:
         _FORKS.set_forkserver_preload(["stepkit.tools.preload"])
         self._output = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self._pipe, far_end = _FORKS.Pipe()
-        given = (far_end, self._output.name, dict(os.environ), work, arguments)
-        self._process = _FORKS.Process(target=_serve, args=given)
+        # Pickled here, so that the imports that they need come after the child's output is held back.
+        given = (far_end, self._output.name, dict(os.environ), pickle.dumps((work, arguments)))
+        self._process = (_SPAWNS if from_scratch else _FORKS).Process(target=_serve, args=given)
         self._process.start()
         far_end.close()
 
@@ -61,9 +67,10 @@ class Child:
         return f"It ended with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}. {last_words}".strip()
 
 
-def _serve(pipe: Connection, output: str, environment: dict[str, str], work: Any, arguments: tuple[Any, ...]) -> None:
+def _serve(pipe: Connection, output: str, environment: dict[str, str], job: bytes) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its children.
     os.environ.update(environment)
+    os.environ.pop("TF_CONFIG", None)  # A child never joins a cluster.
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     for standard in (1, 2):
         os.dup2(descriptor, standard)
@@ -78,6 +85,7 @@ def _serve(pipe: Connection, output: str, environment: dict[str, str], work: Any
         pipe.send(value)
         wait()
 
+    work, arguments = pickle.loads(job)
     wait()
     try:
         work(report, *arguments)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from stepkit.tools.bench.laps import Lap, Ready, Setting, run_laps
+from stepkit.tools.bench.laps import Lap, Ready, run_laps
 from stepkit.tools.children import Child, ChildFailed
+from stepkit.tools.setting import Setting
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """What the process of one setting does."""
 
 import dataclasses
-import os
 import resource
 import sys
 import time
@@ -9,12 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from stepkit.base.options import Options, override
-from stepkit.base.recipe import Recipe
+from stepkit.base.options import Options
 from stepkit.data.cached import CachedPass
 from stepkit.data.stream import Stream
 from stepkit.driver.start import start
@@ -23,18 +20,10 @@ from stepkit.driver.train import open_job
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
 from stepkit.step.replicas import row_count
-from stepkit.store.config import with_recorded
 from stepkit.tools.children import Report
-from stepkit.tools.recipe_files import import_recipe
+from stepkit.tools.setting import Setting
 
 _WARM_CALLS = 6  # Enough for a call to reach its full length.
-
-
-@dataclass(frozen=True)
-class Setting:
-    source: Path
-    options: dict[str, Any]
-    config: Any  # As JSON, since its class is the recipe's own.
 
 
 @dataclass(frozen=True)
@@ -79,10 +68,8 @@ def write_profile(report: Report, setting: Setting, seconds: float, folder: Path
 
 @contextmanager
 def _warmed_up(setting: Setting, seconds: float) -> Iterator[tuple[Plan, Pace, Ready]]:
-    os.environ.pop("TF_CONFIG", None)
-    recipe = import_recipe(setting.source)
-    recipe = Recipe(recipe.step, recipe.data, with_recorded(recipe.config, setting.config), options=recipe.options)
-    with open_job(recipe, _without_a_run(override(recipe.options, **setting.options)), source=None) as job:
+    recipe = dataclasses.replace(setting.recipe(), eval_data=None, hooks=())
+    with open_job(recipe, _without_a_run(recipe.options), source=None) as job:
         started = start(job)
         plan, facts = started.trainee.training, started.facts
         current, pace = plan.stream.current, Pace(plan)
