@@ -8,6 +8,7 @@ import argparse
 import importlib
 import importlib.util
 import os
+import random
 import statistics
 import sys
 import time
@@ -86,7 +87,9 @@ def best_of(peer: str, workload: Workload, stack: ExitStack) -> Entrant | None:
 def race(workload: Workload, rounds: int) -> list[bool]:
     with ExitStack() as stack:
         finalists = {peer: best for peer in PEERS if (best := best_of(peer, workload, stack))}
-        laps = [{peer: each.child.turn() for peer, each in finalists.items()} | matmul_peak() for _ in range(rounds)]
+        # In a new order each round, since a turn is affected by the one before it.
+        orders = (random.Random(number).sample(list(finalists), len(finalists)) for number in range(rounds))
+        laps = [{peer: finalists[peer].child.turn() for peer in order} | matmul_peak() for order in orders]
     share = statistics.median(lap["stepkit"] * workload.flops / lap["peak"] for lap in laps)
     peak = statistics.median(lap["peak"] for lap in laps)
     print(f"\n{workload.name}: stepkit reaches {share:.0%} of the matrix-multiply peak, {peak / 1e9:,.0f} GFLOP/s")

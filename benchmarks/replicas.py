@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 from racers import in_stepkit
-from racers.in_tensorflow import batches
-from racers.networks import losses_of, make_models, make_optimizer
+from racers.in_tensorflow import KernelAdam, batches
+from racers.networks import losses_of, make_models
 from racers.workloads import WORKLOADS, Workload
 from verdicts import print_hardware, verdict
 
@@ -23,7 +23,7 @@ def by_hand(workload: Workload, lap: Any, on: str) -> None:
     strategy = devices.start(on, threads=None)  # The same devices and threads.
     with strategy.scope():
         models, rng = make_models(workload), tf.random.Generator.from_seed(0, alg="philox")
-        optimizers = {name: make_optimizer() for name in models}
+        optimizers = {name: KernelAdam() for name in models}
         for name, model in models.items():
             optimizers[name].build(model.trainable_variables)
 
@@ -33,6 +33,7 @@ def by_hand(workload: Workload, lap: Any, on: str) -> None:
                 name: tf.reduce_sum(each) / workload.batch_size for name, each in losses_of(models, batch, rng).items()
             }
         gradients = {name: tape.gradient(losses[name], each.trainable_variables) for name, each in models.items()}
+        gradients = tf.distribute.get_replica_context().all_reduce("SUM", gradients)
         for name, model in models.items():
             optimizers[name].apply(gradients[name], model.trainable_variables)
         return tf.stack(list(losses.values()))

@@ -33,6 +33,17 @@ def test_the_plain_object_learns():
     assert stored_history("runs/plain")[-1]["loss"] < 0.01
 
 
+def test_the_port_from_fit_learns():
+    Path("port.py").write_text(example_in("docs/moving.md"))
+    Command("train", "port.py").ends_with(0)
+    assert stored_history("runs/port")[-1]["val_accuracy"] > 0.9
+
+
+def test_no_example_escapes_these_tests():
+    pages = [page.name for page in PAGES if "```python" in page.read_text()]
+    assert pages == ["README.md", "devices.md", "moving.md", "running.md", "steps.md"]
+
+
 def test_the_hook_halves_the_rate():
     names = {}
     exec(example_in("docs/running.md"), names)

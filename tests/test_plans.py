@@ -252,6 +252,20 @@ def test_batch_norm_as_a_kernel_trains_as_keras_does_under_a_gradient_penalty(mo
     assert_close_weights(found, model)
 
 
+@pytest.mark.parametrize("slope", [0.0, 0.2, -0.5])
+def test_a_leaky_relu_keeps_its_gradient_and_tensorflow_has_no_complaint(slope, capfd):
+    def make():
+        leaky = layers.Activation(lambda x: tf.nn.leaky_relu(x, slope))
+        return keras.Sequential([keras.Input([1, 2, 3]), layers.Conv2D(4, 1), leaky, layers.Dense(1)])
+
+    def weights_under(plan):
+        x = points(6).reshape(3, 1, 2, 3)
+        return trained(make, lambda model, x: model(x), x, optimizer=lambda: keras.optimizers.SGD(0.1), plan=plan)
+
+    assert_close_weights(weights_under("graph"), weights_under("eager"))
+    assert slope < 0 or capfd.readouterr().err == ""  # Only then does the output tell the sign.
+
+
 def test_mixed_float16_compiles():
     data = stepkit.Arrays(points(8) / 4, 4)
     compiled, plain = (fit(Pair, data, precision="mixed_float16", plan=plan) for plan in ("fused", "graph"))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from processes import ROOT, Command
 from steps import assert_same_run, checkpoints
+from test_check import checked, findings_in
 
 import stepkit
 from stepkit.driver.train import train_with
@@ -46,6 +47,14 @@ def trained(name, **options):
     return train_with(recipe, {"epochs": 2, "steps_per_epoch": 2, **options}, shipped_recipes()[name])
 
 
+def write_data(name):
+    rng = np.random.default_rng(0)
+    np.savez("images.npz", images=rng.integers(0, 256, (30, 4, 4), np.uint8), labels=np.arange(30) % 3)
+    Path("lines.txt").write_text("".join(f"{'é' * (1 + line % 2)}\n" for line in range(60)))
+    if name == "distill":
+        trained("classifier", epochs=1, run_dir="runs/classifier")
+
+
 def test_new_copies_a_recipe_and_never_overwrites():
     assert Command("new", "mine", "--from", "vae").ends_with(0).startswith("Wrote mine.py")
     assert Path("mine.py").read_bytes() == shipped_recipes()["vae"].read_bytes()
@@ -56,11 +65,7 @@ def test_new_copies_a_recipe_and_never_overwrites():
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_trains_resumes_exactly_runs_on_two_replicas_and_exports(name, capsys):
-    rng = np.random.default_rng(0)
-    np.savez("images.npz", images=rng.integers(0, 256, (30, 4, 4), np.uint8), labels=np.arange(30) % 3)
-    Path("lines.txt").write_text("".join(f"{'é' * (1 + line % 2)}\n" for line in range(60)))
-    if name == "distill":
-        trained("classifier", epochs=1, run_dir="runs/classifier")
+    write_data(name)
     unbroken = trained(name, run_dir="unbroken", save_every=1)
     assert all(np.isfinite(list(row.values())).all() for row in unbroken.history)
 
@@ -79,6 +84,13 @@ def test_it_trains_resumes_exactly_runs_on_two_replicas_and_exports(name, capsys
             inputs = [np.ones([size or 2 for size in each.shape], each.dtype) for each in model.inputs]
             inputs = inputs if len(inputs) > 1 else inputs[0]
             np.testing.assert_array_equal(keras.saving.load_model(path)(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_it_passes_check(name):
+    write_data(name)
+    results = checked(shipped_recipes()[name], {**CONFIGS[name], "batch_size": 4})
+    assert findings_in(results) == [] and {each["name"] for each in results if each["status"] != "ok"} <= {"evaluation"}
 
 
 def test_a_text_file_reads_the_same_however_it_was_saved():

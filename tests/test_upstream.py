@@ -42,6 +42,24 @@ def test_functions_and_the_runtime():
     assert [upstream.is_stateful(each) for each in ("PrintV2", "Add", "a_function")] == [True, False, False]
 
 
+def test_ops_and_traces_are_watched_and_inputs_replaced():
+    def doubling_sines(op_type, inputs, outputs, is_traced):
+        seen.append((op_type, is_traced))
+        return [outputs[0] * 2] if op_type == "Sin" and is_traced else None
+
+    def wave(x):
+        total = tf.add(x, x)
+        upstream.replace_input(total.op, 1, tf.sin(x))
+        return total
+
+    seen, x = [], tf.constant(1.0)
+    with upstream.watching_ops(doubling_sines), upstream.noting_traces() as names:
+        assert tf.function(wave, autograph=False)(x).numpy() == pytest.approx(1 + 2 * tf.sin(x).numpy())
+    assert ("Sin", False) in seen and names == ["wave"]
+    graph = tf.function(lambda: tf.function(tf.sin, jit_compile=True)(x)).get_concrete_function().graph
+    assert sum(map(upstream.must_compile, graph.as_graph_def().node)) == 1
+
+
 def test_global_randomness_is_swapped():
     def op_seeds(seed):
         before = upstream.swap_global_randomness((seed, random.Random(seed), generator))

@@ -14,6 +14,7 @@ from stepkit.plans.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
 from stepkit.step.building import building_outside_the_graph
 from stepkit.step.inventory import snapshot_of
+from stepkit.step.kernels import let_leaky_relus_fuse
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class TracedStep:
         def one_step(batch: Any) -> tf.Tensor:
             with building_outside_the_graph(self._task.setup.inventory):
                 rows[:], pairs = self._task.run(batch, answer)
+            let_leaky_relus_fuse(tf.compat.v1.get_default_graph())
             return pairs
 
         return _Variant(tf.function(one_step, autograph=False).get_concrete_function(self.spec), rows)

@@ -32,6 +32,18 @@ def normalising_with_kernels(layers: Iterable[keras.Layer]) -> Iterator[None]:
         yield
 
 
+def let_leaky_relus_fuse(graph: tf.Graph) -> None:
+    """Their gradients read the sign from the output instead of the input, which a fused kernel does not keep.
+
+    With oneDNN, TensorFlow otherwise prints an error and gives up on every fusion in the graph.
+    """
+    for op in graph.get_operations():
+        if op.type == "LeakyReluGrad" and op.get_attr("alpha") >= 0:
+            forward = [each for each in op.inputs[1].consumers() if each.type == "LeakyRelu"]
+            if len(forward) == 1:
+                upstream.replace_input(op, 1, forward[0].outputs[0])
+
+
 def _batch_norm(layer: Any, keras_call: Callable[..., Any]) -> Callable[..., Any]:
     @unconverted
     @functools.wraps(keras_call)

@@ -39,6 +39,10 @@ def is_stateful(op_type: str) -> bool:
     return bool(getattr(op_def_registry.get(op_type), "is_stateful", False))  # The name of a function has no entry.
 
 
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op._update_input(index, tensor)
+
+
 def runtime_has_started() -> bool:
     return context.context()._context_handle is not None
 

@@ -1,0 +1,98 @@
+"""What users' programs rely on. Add to these lists; never change or drop an entry."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+from processes import ROOT
+
+import stepkit
+from stepkit.cli import exits
+from stepkit.cli.main import COMMANDS, main
+from stepkit.tools.check.findings import CHECKS
+from stepkit.tools.recipe_files import shipped_recipes
+
+SIGNATURES = {
+    "Arrays": "(arrays, batch_size, *, shuffle=True, drop_remainder=False)",
+    "EachPass": "(make)",
+    "Epoch": "(number, iteration, metrics, history, run_dir)",
+    "Mean": "(scalar)",
+    "Options": (
+        "(*, epochs=None, steps=None, steps_per_epoch=None, eval_steps=None, seed=0, run_dir=None, devices='auto', "
+        "plan='auto', threads=None, precision=None, deterministic=False, batch_norm='synced', restore=None, "
+        "init_from=None, save_every=None, log_every=None, keep=5, best=None, patience=None, max_time=None, "
+        "peer_timeout='5m', fresh=False, allow_changes=False)"
+    ),
+    "OwnRows": "(batches, load)",
+    "Recipe": "(step, data, config=None, eval_data=None, hooks=(), loggers=(), options=<factory>)",
+    "Run": "(step, dir, status, history)",
+    "Stop": "(reason='a hook asked to stop')",
+    "TrainStep": "()",
+    "Weighted": "(values, weights)",
+    "endless": "(source, seed)",
+    "evaluate": "(step, data, steps=None)",
+    "gather": "(x)",
+    "images": (
+        "(name, batch_size, *, split='train', labels=False, size=None, channels=None, classes=None, holdout=0.0, "
+        "drop_remainder=False)"
+    ),
+    "load": "(run, which='last', *, recipe=None)",
+    "minimize": "(forward, batch, updates, *, micro_batches=1)",
+    "predict": "(step, data, steps=None)",
+    "share": "(x)",
+    "train": "(recipe, **options)",
+}
+FLAGS = {
+    "train": " ".join(["config", *(each.name.replace("_", "-") for each in dataclasses.fields(stepkit.Options))]),
+    "check": "json",
+    "bench": "plan devices precision threads batch-size rounds seconds json profile",
+    "eval": "which best steps devices json data",
+    "predict": "which best steps devices out data",
+    "export": "which best out format",
+    "show": "json",
+    "new": "from",
+}
+
+
+def without_types(function):
+    signature = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def test_names_and_signatures():
+    assert set(stepkit.__all__) == {*SIGNATURES, "StepkitError"} and issubclass(stepkit.StepkitError, Exception)
+    assert {name: without_types(getattr(stepkit, name)) for name in SIGNATURES} == SIGNATURES
+
+
+def test_the_members_of_a_step_and_of_arrays():
+    def public(value):
+        return " ".join(name for name in dir(value) if not name.startswith("_"))
+
+    assert public(stepkit.TrainStep()) == "every iteration losses metrics models optimizers rng total_steps train"
+    assert public(stepkit.Arrays([1], 1)) == "arrays batch_size drop_remainder shuffle"
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    listed = {each.removeprefix("no-") for each in re.findall(r"--([a-z][a-z-]*)", capsys.readouterr().out)}
+    assert listed - {"help"} == set(FLAGS[command].split())
+
+
+def test_commands_exit_codes_checks_and_recipes():
+    assert list(COMMANDS) == list(FLAGS)
+    assert (exits.DONE, exits.FAILED, exits.BAD_INPUT, exits.PAUSED, exits.INTERRUPTED) == (0, 1, 2, 75, 130)
+    assert " ".join(CHECKS) == "runs resume replicas frozen learning finite evaluation retracing gpu"
+    recipes = "adaptation classifier cyclegan denoiser diffusion distill gan text vae wgan_gp"
+    assert " ".join(shipped_recipes()) == recipes
+
+
+def test_the_docs_list_all_of_it():
+    reference, checks = ((ROOT / "docs" / page).read_text() for page in ("reference.md", "check.md"))
+    expected = [f"| `{name}" for name in stepkit.__all__] + [f"| `stepkit {command} " for command in COMMANDS]
+    assert [each for each in expected if each not in reference] == []
+    assert [name for name in CHECKS if f"| `{name}` |" not in checks] == []
