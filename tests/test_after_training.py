@@ -1,6 +1,7 @@
 """`evaluate`, `predict`, and the commands that work on a stored run."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -82,6 +83,11 @@ def test_a_classifier_from_a_folder_to_its_export():
     with np.load("out/found.npz") as found:
         assert found["label"].tolist() == [1, 0] * 10 and found["files"][3] == "03.png"
         right = found["probabilities"][0]
+
+    shutil.copytree("pets/light", "some/light")
+    assert "accuracy 1" in Command("eval", "runs/classifier", "--data", "some").ends_with(0)
+    Path("some/light").rename("some/lite")
+    assert "Did you mean 'light'" in Command("eval", "runs/classifier", "--data", "some").ends_with(2)
 
     for exporting in [
         Command("export", "runs/classifier", "--out", "out", "--format", each) for each in ("keras", "saved_model")

@@ -50,7 +50,8 @@ def data_of(loaded: "Loaded", part: str, flags: Sequence[str], *, needs_labels: 
 
     recipe = loaded.recipe
     _, config = parse_flags(flags, None, recipe.config, prog="stepkit train RECIPE", description="")
-    inspection = Inspection(getattr(config, "data", None) != getattr(recipe.config, "data", None), needs_labels)
+    trained_on = getattr(recipe.config, "data", None)
+    inspection = Inspection(None if getattr(config, "data", None) == trained_on else str(trained_on), needs_labels)
     keras.utils.set_random_seed(loaded.seed)
     with inspecting(inspection):
         return make_part(dataclasses.replace(recipe, config=config), part), inspection.names

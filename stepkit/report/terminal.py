@@ -50,7 +50,7 @@ class TerminalDisplay(PlainDisplay):
         self._console.print(table, end="\n\n")
 
     def result(self, title: str, values: Mapping[str, float], note: str) -> None:
-        self._print(Text("  ").join(filter(None, [Text(title, "bold"), _styled(values), Text(note, "dim")])))
+        self._console.print(Text("  ").join(filter(None, [Text(title, "bold"), _styled(values), Text(note, "dim")])))
 
     def line(self, line: str) -> None:
         self._print(Text(line))

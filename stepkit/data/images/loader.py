@@ -17,6 +17,7 @@ from stepkit.base.spans import is_count
 from stepkit.data.arrays import Arrays
 from stepkit.data.images import files
 from stepkit.data.images.album import Album, Splits
+from stepkit.data.images.classes import class_numbers, classes_in
 from stepkit.data.images.folders import in_folder
 from stepkit.data.images.pixels import Shape
 from stepkit.data.own_rows import OwnRows
@@ -30,7 +31,7 @@ _DECODERS = 8
 class Inspection:
     """The images are wanted for a trained step to look at, not for training."""
 
-    is_other_data: bool  # Then none is held out.
+    trained_on: str | None  # If that is other data. Then none is held out, and the classes are numbered as there.
     needs_labels: bool
     names: list[str] = field(default_factory=list)  # Filled with those of the files, in order.
 
@@ -70,13 +71,15 @@ def images(
     if not is_count(batch_size):
         raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
     splits, inspection = _find(str(name)), _inspection.get()
-    album, rows = _choose(splits, split, None if inspection and inspection.is_other_data else holdout, name)
+    trained_on = inspection.trained_on if inspection else None
+    album, rows = _choose(splits, split, None if trained_on else holdout, name)
     shape = _shape(splits["train"].shape, size, channels)
     numbers = None
     if labels and inspection and not inspection.needs_labels and album.labels is None:
         numbers = np.zeros(album.count, np.int64)
     elif labels:
-        numbers = _class_numbers(splits, album, classes, name)
+        known = _classes_of(trained_on) if inspection and inspection.needs_labels and trained_on else None
+        numbers = class_numbers(splits, album, classes, name, known)
     if name not in files.NAMES and (split == "train" or inspection):
         notices.info(_description(splits, name, with_classes=labels))
     if inspection and album.names:
@@ -119,28 +122,20 @@ def _shape(found: Shape, size: int | tuple[int, int] | None, channels: int | Non
     return Shape(sides[0], sides[1], channels or found.channels)
 
 
-def _class_numbers(splits: Splits, album: Album, most: int | None, name: Any) -> np.ndarray:
-    """Whole numbers stand for themselves. Anything else is numbered in sorted order, over all splits."""
-    if album.labels is None:
-        raise StepkitError(f"{name} has no classes: {album.why_unlabelled}.")
-    known = _classes(splits)
-    are_numbers = known.dtype.kind in "iuf" and known[0] >= 0 and bool((known % 1 == 0).all())
-    count = int(known[-1]) + 1 if are_numbers else len(known)
-    if most is not None and count > most:
-        raise StepkitError(f"{name} has {count:,} classes, but the recipe is set for {most}. Pass --classes {count}.")
-    return (album.labels if are_numbers else np.searchsorted(known, album.labels)).astype(np.int64)
-
-
-def _classes(splits: Splits) -> np.ndarray:
-    return np.unique(np.concatenate([each.labels for each in splits.values() if each.labels is not None]))
+def _classes_of(name: str) -> np.ndarray | None:
+    try:
+        return classes_in(_find(name))
+    except StepkitError:
+        notices.warning(f"{name} can no longer be read, so the classes count in sorted order, as if all were there.")
+        return None
 
 
 def _description(splits: Splits, name: Any, *, with_classes: bool) -> str:
     count = sum(each.count for each in splits.values())
     found = f"Found {count:,} image{'s' * (count != 1)} in {name}"
-    if not with_classes or all(each.labels is None for each in splits.values()):
+    if not with_classes or (classes := classes_in(splits)) is None:
         return f"{found}."
-    known = list(map(str, _classes(splits)))
+    known = list(map(str, classes))
     return f"{found}, in {len(known):,} classes: {', '.join(known[:12])}{', ...' if known[12:] else '.'}"
 
 
