@@ -29,7 +29,7 @@ class GAN(keras.Model):
 
     def train_step(self, images):
         with tf.GradientTape(persistent=True) as tape:
-            on_fake = self.d(self.g(tf.random.normal([len(images), 64]), training=True))
+            on_fake = self.d(self.g(tf.random.normal([tf.shape(images)[0], 64]), training=True))
             on_real = self.d(tf.cast(images, tf.float32) / 127.5 - 1)
             losses = tf.nn.softplus(-on_fake), tf.nn.softplus(on_fake) + tf.nn.softplus(-on_real)
             losses = [tf.reduce_mean(each) for each in losses]
@@ -39,7 +39,7 @@ class GAN(keras.Model):
 
 model = GAN()
 model.compile()
-leave = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: os._exit(0))
+leave = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: os._exit(0))
 model.fit(load_images(Config()).arrays, batch_size=64, callbacks=[leave], verbose=0)
 """
 
