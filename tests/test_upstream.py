@@ -11,14 +11,13 @@ from processes import ROOT
 from steps import mlp
 
 from stepkit import StepkitError
-from stepkit.step import upstream
+from stepkit.step import upstream, wrappers
 
 
 def test_no_other_module_imports_private_names():
     private = re.compile(r"tensorflow\.python|keras\.src|tf\.__internal__")
-    assert [path.name for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text())] == [
-        "upstream.py"
-    ]
+    users = {path.name for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text())}
+    assert users == {"upstream.py", "wrappers.py"}
 
 
 def test_autograph_converts_even_where_it_is_off_and_passes_our_errors_through():
@@ -53,7 +52,7 @@ def test_ops_and_traces_are_watched_and_inputs_replaced():
         return total
 
     seen, x = [], tf.constant(1.0)
-    with upstream.watching_ops(doubling_sines), upstream.noting_traces() as names:
+    with upstream.watching_ops(doubling_sines), wrappers.noting_traces() as names:
         assert tf.function(wave, autograph=False)(x).numpy() == pytest.approx(1 + 2 * tf.sin(x).numpy())
     assert ("Sin", False) in seen and names == ["wave"]
     graph = tf.function(lambda: tf.function(tf.sin, jit_compile=True)(x)).get_concrete_function().graph
@@ -111,7 +110,7 @@ def test_endless_datasets():
 
 def test_added_losses_of_every_call_are_collected():
     layer = layers.ActivityRegularization(l1=1.0)
-    with upstream.collecting_added_losses() as added:
+    with wrappers.collecting_added_losses() as added:
         layer(tf.ones([1, 1]))
         layer(tf.ones([1, 3]))
     layer(tf.ones([1, 5]))
@@ -130,11 +129,30 @@ def test_determinism_is_turned_off_again():
 
 def test_batch_norm_takes_other_moments():
     norm = layers.BatchNormalization(momentum=0.0)
-    with upstream.computing_moments_with(lambda layer, x, mask: (tf.constant([7.0]), tf.constant([9.0]))):
+    with wrappers.computing_moments_with(lambda layer, x, mask: (tf.constant([7.0]), tf.constant([9.0]))):
         norm(tf.ones([2, 1]), training=True)
     assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == (7, 9)
     norm(tf.ones([2, 1]), training=True)
     assert norm.moving_mean.numpy() == 1
+
+
+def test_image_ops_go_through_another_caller():
+    flat, solid = tf.ones([1, 2, 2, 1]), tf.ones([1, 2, 2, 2, 1])
+
+    def totals():
+        images = [
+            tf.nn.conv2d(flat, tf.ones([1, 1, 1, 1]), 1, "VALID"),
+            tf.nn.conv3d(solid, tf.ones([1, 1, 1, 1, 1]), [1] * 5, "VALID"),
+            tf.nn.depthwise_conv2d(flat, tf.ones([1, 1, 1, 1]), [1] * 4, "VALID"),
+            tf.nn.max_pool2d(flat, 2, 2, "VALID"),
+            tf.nn.max_pool3d(solid, 2, 2, "VALID"),
+            tf.pad(flat, [[0, 0], [1, 1], [0, 0], [0, 0]], "REFLECT"),
+        ]
+        return [float(tf.reduce_sum(each)) for each in images]
+
+    with wrappers.calling_image_ops_with(lambda op, x: op(10 * x)):
+        assert totals() == [40, 80, 40, 10, 10, 80]
+    assert totals() == [4, 8, 4, 1, 1, 8]
 
 
 def test_an_optimizer_can_be_kept_from_summing():
@@ -143,6 +161,6 @@ def test_an_optimizer_can_be_kept_from_summing():
         w, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
         optimizer.build([w])
     strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
-    with upstream.applying_summed_gradients(strategy, branches=False):
+    with wrappers.applying_summed_gradients(strategy, branches=False):
         strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
     assert w.numpy() == -3 and strategy.extended._use_merge_call()

@@ -14,7 +14,7 @@ from stepkit.base.notices import notices
 from stepkit.plans.metrics import Metrics
 from stepkit.plans.sums import Slot, Sums, parts_of
 from stepkit.plans.variants import Answer
-from stepkit.step.batch_norm import batch_statistics
+from stepkit.step.empty_batches import taking_empty_batches
 from stepkit.step.functions import helpers_inlined, inlined, unconverted
 from stepkit.step.inventory import Inventory
 from stepkit.step.kernels import normalising_with_kernels
@@ -76,8 +76,8 @@ class Task:
 
         def on_replica(share: Any) -> Any:
             keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
-            statistics = batch_statistics(synced=self.setup.syncs_batch_norm) if is_split else nullcontext()
-            with self.seeder.serving_unseeded_draws(), statistics:
+            sharing = taking_empty_batches(syncs_batch_norm=self.setup.syncs_batch_norm) if is_split else nullcontext()
+            with self.seeder.serving_unseeded_draws(), sharing:
                 return digest(inlined(self._method)(share), share)
 
         with (

@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.step import upstream
+from stepkit.step import wrappers
 from stepkit.step.replicas import sum_over_replicas
 
 
 def batch_statistics(*, synced: bool) -> AbstractContextManager[None]:
     """Holds in this thread, so enter it in each replica. Of nested ones, the outermost counts."""
-    return upstream.computing_moments_with(functools.partial(_moments, synced=synced))
+    return wrappers.computing_moments_with(functools.partial(_moments, synced=synced))
 
 
 def _moments(layer: Any, x: tf.Tensor, mask: Any, *, synced: bool) -> tuple[tf.Tensor, tf.Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.step import upstream
+from stepkit.step import upstream, wrappers
 from stepkit.step.functions import shadowed, unconverted
 
 _DTYPES = (tf.float32, tf.float64)  # A GPU has no such kernel for bfloat16.
@@ -50,7 +50,7 @@ def _batch_norm(layer: Any, keras_call: Callable[..., Any]) -> Callable[..., Any
     def call(inputs: Any, training: Any = None, mask: Any = None) -> Any:
         is_of_images = isinstance(inputs, tf.Tensor) and inputs.shape.rank == 4 and layer.axis in (-1, 3)
         is_usual = mask is None and not layer.renorm and layer.epsilon >= _LEAST_EPSILON and layer.dtype == "float32"
-        if not (training is True and layer.trainable and is_of_images and is_usual) or upstream.has_other_moments():
+        if not (training is True and layer.trainable and is_of_images and is_usual) or wrappers.has_other_moments():
             return keras_call(inputs, training, mask)
         x, width = tf.cast(inputs, tf.float32), inputs.shape[-1]
         gamma = tf.cast(layer.gamma, tf.float32) if layer.scale else tf.ones([width])

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
 from stepkit.base.notices import notices
-from stepkit.step import upstream
-from stepkit.step.batch_norm import batch_statistics
+from stepkit.step import wrappers
+from stepkit.step.empty_batches import taking_empty_batches
 from stepkit.step.functions import inlined, unconverted
 from stepkit.step.gradients import without_repeated_rows
 from stepkit.step.micro_batches import joined, pieces_of
@@ -43,7 +43,7 @@ def minimize(
     else:
         whole_rows = sum_over_replicas(tf.cast(row_count(batch), tf.float32))
         # The graph cannot tell that a piece of unknown size is not empty.
-        with nullcontext() if isinstance(row_count(batch), int) else batch_statistics(synced=False):
+        with nullcontext() if isinstance(row_count(batch), int) else taking_empty_batches(syncs_batch_norm=False):
             outputs = joined([passes.run(piece, whole_rows) for piece in pieces], list(map(row_count, pieces)))
     summed = sum_over_replicas([objective.gradients() for objective in passes.objectives])
     for objective, gradients in zip(passes.objectives, summed, strict=True):
@@ -65,7 +65,7 @@ class _Passes:
         # Or the graph would run all passes at once, and hold all their activations.
         with tf.control_dependencies(self._earlier):
             with tf.GradientTape(persistent=True) as tape:
-                with upstream.collecting_added_losses() as added:
+                with wrappers.collecting_added_losses() as added:
                     outputs = self._forward(batch)
                 losses = {update.loss_name: _loss_terms(outputs, update.loss_name) for update in self._updates}
                 self.objectives = self.objectives or _objectives(self._updates)  # The models are built by now.

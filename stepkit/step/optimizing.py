@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.notices import notices
-from stepkit.step import upstream
+from stepkit.step import upstream, wrappers
 from stepkit.step.functions import shadowed, unconverted
 from stepkit.step.gradients import Gradients, are_finite, times
 from stepkit.step.inventory import Inventory, backing
@@ -81,7 +81,7 @@ def summing_first(optimizers: Iterable[keras.Optimizer]) -> Iterator[None]:
 def _summing_apply(optimizer: keras.Optimizer, apply: Callable[..., Any]) -> Callable[..., Any]:
     @unconverted
     def summing(grads: Any, trainable_variables: Any = None, **more: Any) -> Any:
-        if upstream.gradients_are_summed() or tf.distribute.in_cross_replica_context() or not len(grads):
+        if wrappers.gradients_are_summed() or tf.distribute.in_cross_replica_context() or not len(grads):
             return apply(grads, trainable_variables, **more)
         if keras.config.dtype_policy().compute_dtype == "float16" and not scales_by_itself(optimizer):
             notices.warning(
@@ -117,7 +117,7 @@ def _update(
         update = functools.partial(strategy.extended.call_for_each_replica, unconverted(in_replica), (gradients,))
         is_finite = strategy.experimental_local_results(is_finite)[0]  # All replicas have seen the same sum.
         branches = bool(optimizer.gradient_accumulation_steps)
-        with upstream.applying_summed_gradients(strategy, branches=branches), updating_with_kernels(optimizer):
+        with wrappers.applying_summed_gradients(strategy, branches=branches), updating_with_kernels(optimizer):
             tf.cond(is_finite, update, lambda: None) if skips_overflow else update()
         if scaling is not None and is_finite is not None:
             scaling.note(is_finite)

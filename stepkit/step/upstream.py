@@ -1,23 +1,19 @@
-"""Every use of a private TensorFlow or Keras name. tests/test_upstream.py fails when one changes."""
+"""Private TensorFlow and Keras names that stepkit uses. tests/test_upstream.py fails when one changes."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
-from keras.src.backend.common.stateless_scope import in_stateless_scope
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 from tensorflow.compiler.xla.tsl.protobuf.coordination_config_pb2 import CoordinatedJob
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config, func_graph, op_callbacks, op_def_registry
+from tensorflow.python.framework import config, op_callbacks, op_def_registry
 
 from stepkit.base.errors import StepkitError
 
@@ -70,20 +66,6 @@ def watching_ops(watch: Callable[[str, Any, Any, bool], Any]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
-
-
-@contextmanager
-def noting_traces() -> Iterator[list[str]]:
-    """Gathers the name of each function that any thread traces meanwhile."""
-    names: list[str] = []
-    construct = func_graph.FuncGraph.__init__
-
-    def noting(graph: Any, name: str, *args: Any, **kwargs: Any) -> None:
-        names.append(name)
-        construct(graph, name, *args, **kwargs)
-
-    with _setting(func_graph.FuncGraph, "__init__", noting):
-        yield names
 
 
 def must_compile(node: Any) -> bool:
@@ -208,72 +190,3 @@ def dataset_is_endless(dataset: Any) -> bool:
     inputs = dataset._inputs()
     can_cut = type(dataset).__name__ in ("_TakeDataset", "_TakeWhileDataset")
     return bool(inputs) and not can_cut and all(map(dataset_is_endless, inputs))
-
-
-# The wrappers below stay in place, since replicas enter and leave in their own threads, out of step with each other.
-_this_thread = threading.local()
-_applying = SimpleNamespace(summed_gradients=False)  # For all threads: an optimizer may start its own replicas.
-_keras_add_loss = keras.Layer.add_loss
-_keras_moments = keras.layers.BatchNormalization._moments
-_keras_sum_gradients = TFOptimizer._all_reduce_sum_gradients
-
-
-@contextmanager
-def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
-    outer = getattr(holder, name, None)
-    setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        setattr(holder, name, outer)
-
-
-@functools.wraps(_keras_add_loss)
-def _add_loss(layer: Any, loss: Any) -> None:
-    _keras_add_loss(layer, loss)
-    terms = getattr(_this_thread, "terms", None)
-    if terms is not None and not in_stateless_scope():  # That scope is Keras inferring shapes.
-        terms.extend((layer, term) for term in tf.nest.flatten(loss))
-
-
-@contextmanager
-def collecting_added_losses() -> Iterator[list[tuple[Any, Any]]]:
-    """Gathers each (layer, term) added in this thread: `layer.losses` only holds those of the last call."""
-    keras.Layer.add_loss = _add_loss
-    with _setting(_this_thread, "terms", []):
-        yield _this_thread.terms
-
-
-def _moments(layer: Any, inputs: Any, mask: Any) -> Any:
-    own = None if in_stateless_scope() else getattr(_this_thread, "moments", None)
-    return (own or _keras_moments)(layer, inputs, mask)
-
-
-@contextmanager
-def computing_moments_with(moments: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
-    """BatchNorm takes its mean and variance from `moments(layer, inputs, mask)` in this thread, unless it has one."""
-    keras.layers.BatchNormalization._moments = _moments
-    with _setting(_this_thread, "moments", getattr(_this_thread, "moments", None) or moments):
-        yield
-
-
-def has_other_moments() -> bool:
-    return in_stateless_scope() or getattr(_this_thread, "moments", None) is not None
-
-
-def _sum_gradients(optimizer: Any, pairs: Any) -> Any:
-    return pairs if gradients_are_summed() else _keras_sum_gradients(optimizer, pairs)
-
-
-def gradients_are_summed() -> bool:
-    return bool(_applying.summed_gradients)
-
-
-@contextmanager
-def applying_summed_gradients(strategy: tf.distribute.Strategy, *, branches: bool) -> Iterator[None]:
-    """No optimizer sums over replicas meanwhile. One that `branches` updates each replica's copy on its own."""
-    TFOptimizer._all_reduce_sum_gradients = _sum_gradients
-    with _setting(_applying, "summed_gradients", True), ExitStack() as stack:
-        if branches:
-            stack.enter_context(_setting(strategy.extended, "_use_merge_call", lambda: False))
-        yield

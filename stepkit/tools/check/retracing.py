@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from stepkit.step import upstream
+from stepkit.step import upstream, wrappers
 from stepkit.step.inventory import rolled_back
 from stepkit.tools.check.findings import Finding, fault
 from stepkit.tools.check.probe import Probe, Subject
@@ -22,7 +22,7 @@ def in_the_step(probe: Probe, subject: Subject) -> Iterator[Finding]:
     traces = []
     with rolled_back(probe.inventory):
         for at in range(_LEAST_BATCHES):
-            with upstream.noting_traces() as names:
+            with wrappers.noting_traces() as names:
                 probe.run(subject.data.batches[0], at)
             traces.append(names)
     where = probe.training.task.title

@@ -14,7 +14,7 @@ from stepkit.data.batches import components, fingerprint, on_host, spec_of
 from stepkit.data.sources import is_single_use
 from stepkit.data.specs import Specs
 from stepkit.data.stream import Stream
-from stepkit.step import upstream
+from stepkit.step import wrappers
 from stepkit.step.replicas import row_count
 
 _SECONDS = 4.0
@@ -50,7 +50,7 @@ class Survey:
         while passes and not self._has_enough(deadline):
             current = stream.upcoming()
             self._note(on_host(current.peek(), copy=False))
-            with upstream.noting_traces() as names:
+            with wrappers.noting_traces() as names:
                 stream.moved(current.skip(1))
             self.recent_traces.append(names)
             if current.ended:
