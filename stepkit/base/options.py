@@ -86,6 +86,8 @@ class Options:
     fresh: bool = False
     # Continue the run although its config has changed.
     allow_changes: bool = False
+    # Update with one kernel a variable for Adam and SGD, and one for BatchNorm. Off: Keras's own ops.
+    fused_kernels: bool = True
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
