@@ -46,7 +46,15 @@ class Sums:
 
     @staticmethod
     def added(totals: tf.Tensor, rows: list[int], pairs: tf.Tensor) -> tf.Tensor:
-        return tf.tensor_scatter_nd_add(totals, [[row] for row in rows], pairs) if rows else totals
+        """No scatter, which a deterministic GPU leaves to the host, and no product, which would spread a NaN."""
+        if not rows:
+            return totals
+        span = range(max(rows) + 1)
+        if rows != list(span):
+            sources = {row: index for index, row in enumerate(rows)}
+            pairs = tf.gather(tf.pad(pairs, [[0, 1], [0, 0]]), [sources.get(row, len(rows)) for row in span])
+        # A later trace may reserve more rows.
+        return totals + tf.pad(pairs, [[0, tf.shape(totals)[0] - len(span)], [0, 0]])
 
     def read(self) -> Values:
         """Waits for the device. A value that no step has returned is left out."""

@@ -16,11 +16,11 @@ from stepkit.plans.sums import Slot, Sums, parts_of
 from stepkit.plans.variants import Answer
 from stepkit.step.empty_batches import taking_empty_batches
 from stepkit.step.functions import helpers_inlined, inlined, unconverted
+from stepkit.step.fused_batch_norm import normalising_with_kernels
 from stepkit.step.inventory import Inventory
-from stepkit.step.kernels import normalising_with_kernels
 from stepkit.step.optimizing import naming_untrained, summing_first
 from stepkit.step.randomness import Seeder
-from stepkit.step.replicas import row_count, split
+from stepkit.step.replicas import row_count, split, sum_over_replicas
 from stepkit.step.team import Team
 from stepkit.step.train_step import answering_every, refuse_every
 
@@ -35,6 +35,7 @@ class Setup:
     syncs_batch_norm: bool = True
     is_saved: bool = False
     team: Team = field(default_factory=Team)
+    fused_kernels: bool = True
 
 
 class Task:
@@ -55,24 +56,22 @@ class Task:
 
     def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
         """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
-        strategy = self.setup.strategy
         slots: list[Slot] = []
 
         def pairs_of(logs: Any, share: Any) -> tf.Tensor:
             parts = parts_of(self._checked(logs), row_count(share))
             slots[:] = parts
-            return tf.stack(list(parts.values())) if parts else tf.zeros([0, 2], tf.float64)
+            # In float64, in which counts stay exact. `strategy.reduce` would copy to the host, and wait for it.
+            return sum_over_replicas(tf.stack(list(parts.values()))) if parts else tf.zeros([0, 2], tf.float64)
 
         pairs = self.call(batch, answer_every if self.is_training else refuse_every, pairs_of)
-        if slots and strategy.num_replicas_in_sync > 1:
-            # In float64, in which counts stay exact. A GPU's collectives take it.
-            pairs = strategy.reduce("SUM", pairs, axis=None)
-        return self.sums.reserve(slots), strategy.experimental_local_results(pairs)[0]
+        return self.sums.reserve(slots), self.setup.strategy.experimental_local_results(pairs)[0]
 
     def call(self, batch: Any, answer_every: Answer, digest: Callable[[Any, Any], Any]) -> Any:
         """Calls the method on each replica's share, and gives `digest(what it returns, share)` for each."""
         strategy, policy = self.setup.strategy, keras.config.dtype_policy()
         is_split = strategy.num_replicas_in_sync > 1
+        fuses = self.setup.fused_kernels and not is_split
 
         def on_replica(share: Any) -> Any:
             keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
@@ -84,7 +83,7 @@ class Task:
             answering_every(self.record.step, answer_every),
             helpers_inlined(self.record.step),
             summing_first(self.setup.inventory.optimizers.values()),
-            normalising_with_kernels([] if is_split else self.setup.inventory.layers.values()),
+            normalising_with_kernels(self.setup.inventory.layers.values() if fuses else []),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
         ):

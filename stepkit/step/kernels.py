@@ -1,18 +1,16 @@
-"""Adam, SGD and BatchNorm as one kernel each, on Keras's own variables. Keras spells them out in many ops."""
+"""Adam and SGD as one kernel each, on Keras's own variables. Keras spells them out in many ops."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from stepkit.step import upstream, wrappers
-from stepkit.step.functions import shadowed, unconverted
+from stepkit.step import upstream
+from stepkit.step.functions import shadowed
 
 _DTYPES = (tf.float32, tf.float64)  # A GPU has no such kernel for bfloat16.
-_LEAST_EPSILON = 1.001e-5  # That cuDNN's BatchNorm takes.
 
 
 def updating_with_kernels(outer: keras.Optimizer) -> AbstractContextManager[None]:
@@ -20,16 +18,6 @@ def updating_with_kernels(outer: keras.Optimizer) -> AbstractContextManager[None
     optimizer = getattr(outer, "inner_optimizer", outer)
     rule = _adam if _is_plain_adam(optimizer) else _sgd if _is_exactly(optimizer, keras.optimizers.SGD) else None
     return shadowed(optimizer, {} if rule is None else {"update_step": rule(optimizer, optimizer.update_step)})
-
-
-@contextmanager
-def normalising_with_kernels(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    """For one replica."""
-    with ExitStack() as stack:
-        for layer in layers:
-            if type(layer) is keras.layers.BatchNormalization and "call" not in vars(layer):
-                stack.enter_context(shadowed(layer, {"call": _batch_norm(layer, layer.call)}))
-        yield
 
 
 def let_leaky_relus_fuse(graph: tf.Graph) -> None:
@@ -42,26 +30,6 @@ def let_leaky_relus_fuse(graph: tf.Graph) -> None:
             forward = [each for each in op.inputs[1].consumers() if each.type == "LeakyRelu"]
             if len(forward) == 1:
                 upstream.replace_input(op, 1, forward[0].outputs[0])
-
-
-def _batch_norm(layer: Any, keras_call: Callable[..., Any]) -> Callable[..., Any]:
-    @unconverted
-    @functools.wraps(keras_call)
-    def call(inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        is_of_images = isinstance(inputs, tf.Tensor) and inputs.shape.rank == 4 and layer.axis in (-1, 3)
-        is_usual = mask is None and not layer.renorm and layer.epsilon >= _LEAST_EPSILON and layer.dtype == "float32"
-        if not (training is True and layer.trainable and is_of_images and is_usual) or wrappers.has_other_moments():
-            return keras_call(inputs, training, mask)
-        x, width = tf.cast(inputs, tf.float32), inputs.shape[-1]
-        gamma = tf.cast(layer.gamma, tf.float32) if layer.scale else tf.ones([width])
-        beta = tf.cast(layer.beta, tf.float32) if layer.center else tf.zeros([width])
-        y, mean, unbiased = tf.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=layer.epsilon)
-        count = tf.cast(tf.size(x, tf.int64) // width, tf.float32)
-        for moving, value in ((layer.moving_mean, mean), (layer.moving_variance, unbiased * (count - 1) / count)):
-            moving.assign(moving * layer.momentum + value * (1 - layer.momentum))
-        return tf.cast(y, layer.compute_dtype)
-
-    return call
 
 
 def _is_plain_adam(optimizer: keras.Optimizer) -> bool:
