@@ -1,6 +1,5 @@
 """What users' programs rely on. Add to these lists; never change or drop an entry."""
 
-import dataclasses
 import inspect
 import re
 
@@ -44,7 +43,11 @@ SIGNATURES = {
     "train": "(recipe, **options)",
 }
 FLAGS = {
-    "train": " ".join(["config", *(each.name.replace("_", "-") for each in dataclasses.fields(stepkit.Options))]),
+    "train": (
+        "config epochs steps steps-per-epoch eval-steps seed run-dir devices plan threads precision deterministic "
+        "batch-norm restore init-from save-every log-every keep best patience max-time peer-timeout fresh "
+        "allow-changes fused-kernels"
+    ),
     "check": "json",
     "bench": "plan devices precision threads batch-size rounds seconds json profile",
     "eval": "which best steps devices json data",

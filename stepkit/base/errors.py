@@ -1,11 +1,20 @@
-"""The errors that a user can mend."""
+"""The errors that a user can mend, and the pieces of their messages."""
 
 import difflib
+import re
+import reprlib
 from collections.abc import Iterable
+
+_LONGEST_VALUE = 100
+_LONGEST_WORD = 300  # Leaves a path whole.
+_LONGEST_MESSAGE = 2000
 
 
 class StepkitError(Exception):
     """A fault in what stepkit was given. The message holds the cause and the fix."""
+
+    def __str__(self) -> str:
+        return readable(super().__str__())
 
 
 class RunFailed(StepkitError):
@@ -14,6 +23,37 @@ class RunFailed(StepkitError):
 
 class Diverged(RunFailed):
     """The weights are no longer finite."""
+
+
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = _LONGEST_VALUE
+
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to write out thousands of digits.
+        return repr(x) if abs(x) < 10**40 else "a number of more than 40 digits"
+
+
+def shown(value: object) -> str:
+    """A value for a message: its repr, but short however long or deep it is."""
+    return _shortened(_ShortRepr().repr(value), 2 * _LONGEST_VALUE)
+
+
+def readable(message: str) -> str:
+    """One line of bounded length that is safe to print. It keeps the start and the end: the cause and the fix."""
+    words = re.sub(r"[^ ]+", lambda word: _shortened(printable(word[0]), _LONGEST_WORD), message)
+    return _shortened(words, _LONGEST_MESSAGE)
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a name can neither break a line nor steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _shortened(text: str, longest: int) -> str:
+    kept = (longest - len("...")) // 2
+    return text if len(text) <= longest else f"{text[:kept]}...{text[-kept:]}"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

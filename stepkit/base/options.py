@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from tyro.conf import arg
 
-from stepkit.base.errors import StepkitError, listing, suggestion
+from stepkit.base.errors import StepkitError, listing, shown, suggestion
+from stepkit.base.limits import MAX_COUNT, MAX_THREADS, MAX_WAIT_DAYS, check_devices, check_path
 from stepkit.base.selection import parse_selection
 from stepkit.base.spans import is_count, parse_duration, parse_interval
 
@@ -33,7 +34,7 @@ _LEAST = {
     "keep": 1,
     "patience": 1,
 }
-_SEED_LIMIT = 2**32  # NumPy's.
+_MOST = {"seed": 2**32 - 1, "threads": MAX_THREADS}  # The seed's is NumPy's.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +93,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
             self._check_count(name, least)
-        if self.seed >= _SEED_LIMIT:
-            raise StepkitError(f"seed is {self.seed}. Give a number below {_SEED_LIMIT}.")
+        check_devices(self.devices)
         self._check_choice("plan", get_args(PlanName))
         self._check_choice("batch_norm", get_args(BatchNormMode))
         if self.precision is not None:
@@ -103,12 +103,12 @@ class Options:
         parse_interval("save_every", self.save_every)
         parse_interval("log_every", self.log_every)
         parse_duration("max_time", self.max_time)
-        parse_duration("peer_timeout", str(self.peer_timeout))
+        self._check_peer_timeout()
         if self.restore is not None:
             parse_selection(self.restore)
-        if self.best is not None and not re.fullmatch("(min|max):.+", str(self.best)):
+        if self.best is not None and not (isinstance(self.best, str) and re.fullmatch("(min|max):.+", self.best)):
             raise StepkitError(
-                f"best is {self.best!r}. Give a direction and a metric: min:val_loss or max:val_accuracy."
+                f"best is {shown(self.best)}. Give a direction and a metric: min:val_loss or max:val_accuracy."
             )
 
     def _check_count(self, name: str, least: int) -> None:
@@ -116,21 +116,30 @@ class Options:
         if value is None and getattr(Options, name) is None:
             return
         if not is_count(value, least):
-            raise StepkitError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+            raise StepkitError(f"{name} is {shown(value)}. Give a whole number, {least} or more.")
+        if value > (most := _MOST.get(name, MAX_COUNT)):
+            raise StepkitError(f"{name} is {shown(value)}. Give a number below {most + 1}.")
         object.__setattr__(self, name, int(value))  # NumPy's integers are not JSON.
+
+    def _check_peer_timeout(self) -> None:
+        seconds = parse_duration("peer_timeout", self.peer_timeout)
+        if seconds is None or seconds > MAX_WAIT_DAYS * 86400:
+            raise StepkitError(
+                f"peer_timeout is {shown(self.peer_timeout)}. Give a time such as 90s or 10m, at most {MAX_WAIT_DAYS}d."
+            )
 
     def _check_choice(self, name: str, choices: Sequence[str]) -> None:
         if (value := getattr(self, name)) not in choices:
-            raise StepkitError(
-                f"{name} is {value!r}. Give one of: {listing(choices)}.{suggestion(str(value), choices)}"
-            )
+            near = suggestion(value, choices) if isinstance(value, str) else ""
+            raise StepkitError(f"{name} is {shown(value)}. Give one of: {listing(choices)}.{near}")
 
     def _check_path(self, name: str) -> None:
         value = getattr(self, name)
         if value is None:
             return
         if not isinstance(value, str | os.PathLike) or value == "" or re.match(r"\w\w+://", str(value)):
-            raise StepkitError(f"{name} is {value!r}. Give a path on a local or mounted disk.")
+            raise StepkitError(f"{name} is {shown(value)}. Give a path on a local or mounted disk.")
+        check_path(name, value)
 
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, shown
 
 GROUPS = ("all", "models", "optimizers")
 
@@ -26,7 +26,7 @@ def parse_selection(value: str | Sequence[str]) -> Selection:
         sides = [side.strip() for side in entry.split("=")]
         if len(sides) > 2 or not all(sides) or names.get(sides[0], sides[-1]) != sides[-1]:
             raise StepkitError(
-                f"restore is {value!r}. Give all, models, optimizers, or names such as "
+                f"restore is {shown(value)}. Give all, models, optimizers, or names such as "
                 "generator,g_optimizer or encoder=backbone (the step's name, then the saved one), each once."
             )
         if len(sides) == 1 and sides[0] in GROUPS:

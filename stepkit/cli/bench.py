@@ -13,7 +13,6 @@ from typing import Any
 
 from stepkit.base.errors import RunFailed, StepkitError
 from stepkit.base.options import override
-from stepkit.base.spans import is_count
 from stepkit.cli import exits
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.startup import import_tensorflow
@@ -21,13 +20,15 @@ from stepkit.tools.recipe_files import find_recipe, import_recipe
 
 _AXES = ("plan", "devices", "precision", "threads", "batch_size")
 _PLANS = ["eager", "graph", "xla", "fused"]
+_MAX_ROUNDS = 10_000
+_MAX_SECONDS = 86_400
 _DESCRIPTION = "Measure a recipe's speed under each plan and setting. Its other flags work as for train."
 
 
 def main(arguments: Sequence[str]) -> int:
     asked, others = _parser().parse_known_args(arguments)
-    if not is_count(asked.rounds) or not 0 < asked.seconds < float("inf"):
-        raise StepkitError("--rounds and --seconds must be above 0.")
+    if not 0 < asked.rounds <= _MAX_ROUNDS or not 0 < asked.seconds <= _MAX_SECONDS:
+        raise StepkitError(f"--rounds and --seconds must be above 0, and at most {_MAX_ROUNDS:,} and {_MAX_SECONDS:,}.")
     source = find_recipe(asked.recipe)
     import_tensorflow()
     from stepkit.cli.bench_table import print_table, telling
@@ -91,8 +92,10 @@ def _values(name: str, typed: list[str]) -> list[Any]:
     if name == "plan" and "auto" in values:
         raise StepkitError("bench times each plan, so auto has no place in --plan. Leave the flag out for all.")
     read: Callable[[str], Any] = int if name in ("threads", "batch_size") else str
-    if read is int and (wrong := [each for each in values if not each.isdecimal() or not int(each)]):
-        raise StepkitError(f"--{name.replace('_', '-')} was given '{wrong[0]}'. Give whole numbers, 1 or more.")
+    if read is int and (wrong := [each for each in values if not re.fullmatch(r"\d{1,9}", each) or not int(each)]):
+        raise StepkitError(
+            f"--{name.replace('_', '-')} was given '{wrong[0]}'. Give whole numbers, 1 or more and below 10^9."
+        )
     return list(map(read, values))
 
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import enum
-import tomllib
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from stepkit.base.errors import StepkitError, listing, suggestion
+from stepkit.base.errors import StepkitError, listing, shown, suggestion
+from stepkit.base.limits import check_path
 from stepkit.base.options import OPTION_NAMES, Options
+from stepkit.cli.toml_file import read_toml
 
 _WORDS = {
     bool: "true or false",
@@ -19,6 +20,7 @@ _WORDS = {
     str: "text in quotes",
     Path: "a path in quotes",
 }
+_Entry = tuple[str, str, Any]  # The heading, the key as it is spelled, and the value.
 
 
 class _Misfit(Exception):
@@ -27,36 +29,49 @@ class _Misfit(Exception):
 
 def read_config_file(path: Path, config: Any) -> tuple[dict[str, Any], Any]:
     """The options that it sets, and the config with its values. They may stand under [config] and [options]."""
-    table = _read(path)
-    for group in ("config", "options"):
-        if isinstance(table.get(group), dict):
-            table |= table.pop(group)
-    table = {key.replace("-", "_"): value for key, value in table.items()}
-    _require_known(path, table, [*_field_names(config), *OPTION_NAMES], "")
-    options = _values(path, {key: table.pop(key) for key in OPTION_NAMES if key in table}, Options(), "")
+    fields = field_names(config)
+    for_options: list[_Entry] = []
+    for_config: list[_Entry] = []
+    for heading, key, value in _entries(read_toml(path), config):
+        name = key.replace("-", "_")
+        _require_known(path, [name], [*fields, *OPTION_NAMES], "")
+        is_option = name in OPTION_NAMES and (heading == "options" or name not in fields)
+        (for_options if is_option else for_config).append((heading, key, value))
+    options = _values(path, _once_each(path, for_options), Options(), "")
+    table = _once_each(path, for_config)
     return options, dataclasses.replace(config, **_values(path, table, config, "")) if table else config
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise StepkitError(f"{path} cannot be read: {error.strerror}. Give --config a TOML file.") from None
-    except UnicodeDecodeError:
-        raise StepkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise StepkitError(
-            f"{path} is not valid TOML: {error}. Write lines such as lr = 0.001 or data = 'C:\\photos', "
-            "with straight quotes around text."
-        ) from None
+def _entries(table: Mapping[str, Any], config: Any) -> Iterator[_Entry]:
+    for key, value in table.items():
+        if key not in ("config", "options") or not isinstance(value, dict):
+            yield "", key, value
+            continue
+        # The config may have a nested field of the heading's name.
+        nested = field_names(getattr(config, key, None))
+        if own := {name: each for name, each in value.items() if name.replace("-", "_") in nested}:
+            yield "", key, own
+        yield from ((key, name, each) for name, each in value.items() if name not in own)
 
 
-def _field_names(holder: Any) -> list[str]:
+def _once_each(path: Path, entries: Iterable[_Entry]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for heading, key, value in entries:
+        name, place = key.replace("-", "_"), f"'{key}' " + (f"under [{heading}]" if heading else "at the top")
+        if name in places:
+            raise StepkitError(f"{path} gives {name} twice: as {places[name]}, and as {place}. Keep one.")
+        values[name], places[name] = value, place
+    return values
+
+
+def field_names(holder: Any) -> list[str]:
+    """The fields that a flag or a key can set."""
     return [each.name for each in dataclasses.fields(holder) if each.init] if dataclasses.is_dataclass(holder) else []
 
 
-def _require_known(path: Path, table: Mapping[str, Any], names: list[str], prefix: str) -> None:
-    for key in (key for key in table if key not in names):
+def _require_known(path: Path, keys: Iterable[str], names: list[str], prefix: str) -> None:
+    for key in (key for key in keys if key not in names):
         hint = suggestion(key.lower(), names) or f" The keys are: {listing(names)}."
         raise StepkitError(f"{path} has the unknown key '{prefix}{key}'.{hint}")
 
@@ -65,15 +80,22 @@ def _values(path: Path, table: Mapping[str, Any], holder: Any, prefix: str) -> d
     hints, values = typing.get_type_hints(type(holder)), {}
     for key, value in table.items():
         if dataclasses.is_dataclass(inner := getattr(holder, key)) and isinstance(value, dict):
-            nested = {name.replace("-", "_"): each for name, each in value.items()}
-            _require_known(path, nested, _field_names(inner), f"{prefix}{key}.")
+            nested = _once_each(path, ((prefix + key, name, each) for name, each in value.items()))
+            _require_known(path, nested, field_names(inner), f"{prefix}{key}.")
             values[key] = dataclasses.replace(inner, **_values(path, nested, inner, f"{prefix}{key}."))  # type: ignore[type-var]
             continue
         try:
             values[key] = _as(hints[key], value)
         except _Misfit as misfit:
-            raise StepkitError(f"In {path}, '{prefix}{key}' is {value!r}. Give {misfit}.") from None
+            raise StepkitError(f"In {path}, '{prefix}{key}' is {shown(value)}. Give {misfit}.") from None
+        _check_paths(f"In {path}, '{prefix}{key}'", values[key])
     return values
+
+
+def _check_paths(name: str, value: Any) -> None:
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(each, Path):
+            check_path(name, each)
 
 
 def _as(hint: Any, value: Any) -> Any:

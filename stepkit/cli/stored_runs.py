@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stepkit.base.options import Options
 from stepkit.base.recipe import make_part
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.startup import import_tensorflow
@@ -31,13 +32,14 @@ def parser_for(command: str, description: str, *, with_data: bool) -> argparse.A
 @contextmanager
 def opened(asked: argparse.Namespace) -> Iterator["Loaded"]:
     """Whatever is said meanwhile goes to stderr, which leaves stdout to the result."""
+    options = Options(devices=getattr(asked, "devices", "cpu"))
     import_tensorflow()
     from stepkit.report.reporter import reporting
     from stepkit.step import devices
     from stepkit.tools.load import load_with_recipe
 
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
-        with devices.start(getattr(asked, "devices", "cpu"), threads=None).scope():
+        with devices.start(options.devices, threads=None).scope():
             loaded = load_with_recipe(asked.run, asked.which)
         yield loaded
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Mapping
 
-
-def printable(text: str) -> str:
-    """Control characters spelled out, so that a name can neither break a line nor steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+from stepkit.base.errors import printable as printable
 
 
 def number(value: float) -> str:

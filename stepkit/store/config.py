@@ -13,14 +13,20 @@ from typing import Any
 import cattrs.preconf.json
 import numpy as np
 
+from stepkit.base.errors import StepkitError
+from stepkit.base.limits import MAX_DEPTH, MAX_DIGITS, has_too_many_digits
 from stepkit.base.notices import notices
 from stepkit.step.walk import PLAIN_TYPES, walk
 
 _ABSENT = "(not set)"
 
 
-def as_json(value: Any) -> Any:
+def as_json(value: Any, depth: int = 0) -> Any:
     """The same for equal values in any process."""
+    if depth > MAX_DEPTH:
+        raise StepkitError(f"The config holds itself, or is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if has_too_many_digits(value):
+        raise StepkitError(f"The config holds a number of more than {MAX_DIGITS} digits. Give a smaller one.")
     if isinstance(value, enum.Enum):
         return as_json(value.value)
     if isinstance(value, np.generic):
@@ -32,16 +38,17 @@ def as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return str(value)
     if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return list(map(as_json, value if isinstance(value, list | tuple) else sorted(value, key=repr)))
+        items = value if isinstance(value, list | tuple) else sorted(value, key=repr)
+        return [as_json(item, depth + 1) for item in items]
     if isinstance(value, np.ndarray):
         content = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
         return f"{value.dtype}{list(value.shape)} {hashlib.sha256(content).hexdigest()[:16]}"
     if hasattr(value, "__qualname__"):  # A function or a class.
         return value.__qualname__
     if dataclasses.is_dataclass(value):
-        return {field.name: as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: as_json(getattr(value, field.name), depth + 1) for field in dataclasses.fields(value)}
     if repr(value) == object.__repr__(value):  # Its text tells nothing.
         return {"class": type(value).__name__, **_plain_attributes(value)}
     return re.sub(" at 0x[0-9a-f]+", "", repr(value))
