@@ -92,7 +92,7 @@ def load_both(config: Config) -> stepkit.EachPass:
 recipe = stepkit.Recipe(
     step=Adaptation,
     data=load_both,
-    eval_data=lambda config: load(config, config.target or config.data, labels=True, split="test"),
+    eval_data=lambda config: load(config, config.target or config.data, labels=True, split="val"),
     config=Config(),
     options=stepkit.Options(epochs=6, steps_per_epoch=300),
 )

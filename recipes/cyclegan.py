@@ -87,7 +87,7 @@ def load_both(config: Config) -> stepkit.EachPass:
         a, b = (stepkit.images(name, config.batch_size, **form) for name in (config.data, config.other))
     else:
         a = stepkit.images(config.data, config.batch_size, holdout=0.2, **form)
-        b = stepkit.images(config.data, config.batch_size, holdout=0.2, split="test", **form)
+        b = stepkit.images(config.data, config.batch_size, holdout=0.2, split="val", **form)
     return stepkit.EachPass(lambda seed: zip(stepkit.endless(a, seed), stepkit.endless(b, seed + 1), strict=True))
 
 

@@ -75,7 +75,7 @@ def load_images(config: Config, split: Any = "train") -> Any:
 recipe = stepkit.Recipe(
     step=Denoiser,
     data=load_images,
-    eval_data=lambda config: load_images(config, "test"),
+    eval_data=lambda config: load_images(config, "val"),
     config=Config(),
     options=stepkit.Options(epochs=10),
 )

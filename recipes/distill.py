@@ -82,7 +82,7 @@ def load_images(config: Config, split: Any = "train") -> Any:
 recipe = stepkit.Recipe(
     step=Distiller,
     data=load_images,
-    eval_data=lambda config: load_images(config, "test"),
+    eval_data=lambda config: load_images(config, "val"),
     config=Config(),
     options=stepkit.Options(epochs=15, best="max:val_accuracy"),
 )

@@ -60,6 +60,8 @@ def read_lines(config: Config) -> list[bytes]:
         raise stepkit.StepkitError(
             f"{config.data} cannot be read ({error}). Give a text file saved as UTF-8."
         ) from None
+    if "\0" in text:
+        raise stepkit.StepkitError(f"{config.data} holds NUL bytes, as UTF-16 does. Give a text file saved as UTF-8.")
     lines = [line.encode() + b"\n" for line in map(str.strip, text.splitlines()) if line]
     pieces = [line[at : at + config.length] for line in lines for at in range(0, len(line), config.length)]
     if len(pieces) < 2:

@@ -1,8 +1,11 @@
 """`stepkit.images`, on data as people keep it."""
 
 import gzip
+import io
 import pickle
 import struct
+import threading
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from PIL import Image
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.data.images import files, loader
+from stepkit.data.images import array_files, files, loader, pixels
 
 
 def save(path, image=None, **options):
@@ -147,6 +150,85 @@ def test_an_archive_with_splits_and_one_hot_labels():
     np.savez("x.npz", x_train=RAMP, y_train=np.eye(6), x_test=RAMP[:2], y_test=np.eye(6)[[4, 2]])
     images, labels = everything("x.npz", split="test", labels=True, size=4, channels=3)
     assert (images.shape, labels.tolist()) == ((2, 4, 4, 3), [4, 2])
+
+
+@pytest.mark.parametrize("kind", ["set", "set.npz"])
+@pytest.mark.parametrize(("held", "shades"), [("val test", [1, 2]), ("valid", [1, 1]), ("test", [2, 2])])
+def test_val_and_test_are_alike_in_a_folder_and_an_archive(kind, held, shades):
+    arrays = {"interval": np.arange(3)}
+    for split in ["train", *held.split()]:
+        shade = {"tr": 0, "va": 1, "te": 2}[split[:2]]
+        save(f"set/{split}/a/1.png", Image.new("L", (2, 2), shade))
+        arrays |= {f"x_{split}": np.full((1, 2, 2), shade, np.uint8), f"y_{split}": np.array(["a"])}
+    np.savez("set.npz", **arrays)
+    found = [everything(kind, split=each, labels=True, holdout=0.5)[0].max() for each in ("train", "val", "test")]
+    assert found == [0, *shades]
+
+
+def test_a_test_split_that_is_not_asked_for_changes_nothing():
+    for name in ("train/cat/1", "train/dog/1", "val/dog/1", "test/all/1"):
+        save(f"set/{name}.png")
+    assert everything("set", split="val", labels=True, classes=2)[1].tolist() == [1]
+    with pytest.raises(StepkitError, match="has the class 'all'"):
+        everything("set", split="test", labels=True)
+    Path("set/test/all/1.png").write_text("broken")
+    assert everything("set", labels=True)[1].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("rows", [[[1, 0, 1], [0, 1, 0]], [[0, 0, 0], [0, 1, 0]], [[0.25, 0.75, 0], [0.5, 0.5, 0]]])
+def test_labels_that_are_not_one_hot_stay_rows(rows):
+    np.savez("x.npz", x_train=RAMP[:2], y_train=rows, x_val=RAMP[:1], y_val=[[0, 0, 1]])
+    train, val = (everything("x.npz", split=each, labels=True)[1] for each in ("train", "val"))
+    assert (train.tolist(), val.tolist(), train.dtype) == (rows, [[0, 0, 1]], np.float32)
+    with pytest.raises(StepkitError, match="3 labels for each image, which are not one-hot"):
+        everything("x.npz", labels=True, classes=10)
+
+
+def test_an_archive_may_hold_other_files():
+    np.savez("x.npz", images=RAMP, labels=np.eye(6) * 0.9 + 0.01, notes=np.array({"by": "me"}))
+    with zipfile.ZipFile("x.npz", "a") as archive:
+        for name in ("README.txt", "docs/", "__MACOSX/._images.npy"):
+            archive.writestr(name, "" if name.endswith("/") else "Some words.")
+    np.testing.assert_equal(everything("x.npz", labels=True), (RAMP[..., None], np.arange(6)))
+
+
+@pytest.mark.parametrize("shape", [(10**6, 10**3, 10**3), (10**40, 28, 28), (-1, 28, 28)])
+def test_a_header_cannot_claim_more_than_the_file_holds(shape):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    Path("x.npy").write_bytes(header.getvalue())
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.write("x.npy")
+    for name in ("x.npy", "x.npz"):
+        with pytest.raises(StepkitError, match="a header claims the shape"):
+            everything(name)
+
+
+def test_what_inflates_hugely_is_refused_unread(monkeypatch):
+    monkeypatch.setattr(array_files, "_SMALL_BYTES", 1000)
+    np.savez_compressed("x.npz", images=np.zeros((1000, 28, 28), np.uint8))
+    with pytest.raises(StepkitError, match="claims to hold 784,128 bytes, more than 200 times"):
+        everything("x.npz")
+    for side, size, cause in [(2**31, 0, "of memory"), (100, 10**6, "200 times"), (2, 10**6, "header claims 8 bytes")]:
+        content = bytes([0, 0, 8, 3]) + struct.pack(">3I", *[side] * 3) + bytes(size)
+        Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(content))
+        with pytest.raises(StepkitError, match=cause):
+            everything(".")
+
+
+def test_only_so_many_pixels_are_decoded_at_once(monkeypatch):
+    pair, threads, fitted = threading.Barrier(2), set(), pixels._fitted
+
+    def counted(image, shape):
+        threads.add(threading.get_ident())
+        pair.wait(60)  # As many as fit are still decoded side by side.
+        return fitted(image, shape)
+
+    for index in range(16):
+        save(f"photos/{index}.png")
+    monkeypatch.setattr(loader, "PIXEL_LIMIT", 2 * 4 * 4)
+    monkeypatch.setattr(pixels, "_fitted", counted)
+    assert len(everything("photos", size=2)) == 16 and len(threads) == 2
 
 
 class Trap:

@@ -93,6 +93,16 @@ def test_it_passes_check(name):
     assert findings_in(results) == [] and {each["name"] for each in results if each["status"] != "ok"} <= {"evaluation"}
 
 
+@pytest.mark.parametrize("name", ["adaptation", "classifier", "denoiser", "distill", "vae"])
+def test_it_validates_on_the_val_split(name):
+    counts = {"train": 4, "val": 2, "test": 3}
+    shapes = {"x": (4, 4), "y": ()}
+    np.savez("x.npz", **{f"{k}_{s}": np.zeros((n, *shapes[k]), np.uint8) for s, n in counts.items() for k in shapes})
+    recipe = import_recipe(shipped_recipes()[name])
+    batch = next(stepkit.endless(recipe.eval_data(dataclasses.replace(recipe.config, data="x.npz")), 0))
+    assert len(batch[0] if isinstance(batch, tuple) else batch) == 2
+
+
 def test_a_text_file_reads_the_same_however_it_was_saved():
     recipe = import_recipe(shipped_recipes()["text"])
 
@@ -101,6 +111,7 @@ def test_a_text_file_reads_the_same_however_it_was_saved():
         return next(stepkit.endless(recipe.data(dataclasses.replace(recipe.config, data="a.txt")), 0)).tolist()
 
     assert first_batch("\ufeffé <b>\r\n\r\nb\r\nc".encode()) == first_batch("é <b>\nb\nc\n".encode())
-    for content, cause in [("é\nb".encode("utf-16"), "UTF-8"), ("é\nb".encode("cp1252"), "UTF-8"), (b"", "too little")]:
+    others = ["é\nb".encode("utf-16"), "é\nb".encode("cp1252"), "a\nb".encode("utf-16-le"), "a\nb".encode("utf-16-be")]
+    for content, cause in [*((each, "UTF-8") for each in others), (b"", "too little")]:
         with pytest.raises(stepkit.StepkitError, match=cause):
             first_batch(content)

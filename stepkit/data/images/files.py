@@ -1,9 +1,5 @@
-"""Images as arrays: `.npy` and `.npz` files, and the named data sets. Nothing is unpickled."""
+"""Images as arrays: `.npy` and `.npz` files, and the named data sets."""
 
-import gzip
-import zipfile
-import zlib
-from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
@@ -11,20 +7,23 @@ import keras
 import numpy as np
 
 from stepkit.base.errors import StepkitError, listing
-from stepkit.data.images.album import Album, Splits
+from stepkit.data.images.album import Album, Splits, splits_to_read
+from stepkit.data.images.array_files import FORM, Npz, open_arrays, read_idx
 from stepkit.data.images.pixels import Shape, as_bytes, pixels_of_array
 
 NAMES = ("sample", "fashion-mnist", "mnist")
 DEBIAN_FOLDER = Path("/usr/share/datasets")
 _IDX_PREFIXES = {"train": "train", "test": "t10k"}
 _CHANNELS = (1, 3, 4)
-_FORM = "Save them as np.savez(path, images=..., labels=...), with images as [count, height, width, channels]."
+_SPLITS = ("train", "test", "val")  # The first that an array's name holds counts: x_trainval is for training.
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 def by_name(name: str) -> Splits:
     if name == "sample":
         with resources.as_file(resources.files("stepkit.data") / "sample" / "fashion_mnist.npz") as path:
-            return in_file(path)
+            return in_file(path, "train")
     if holds_idx_files(DEBIAN_FOLDER / name):
         return in_idx_files(DEBIAN_FOLDER / name)
     try:
@@ -44,38 +43,34 @@ def holds_idx_files(folder: Path) -> bool:
 def in_idx_files(folder: Path) -> Splits:
     kinds = ("images-idx3", "labels-idx1")
     return {
-        split: _album(str(folder), *(_read_idx(folder / f"{prefix}-{kind}-ubyte.gz") for kind in kinds))
+        split: _album(str(folder), *(read_idx(folder / f"{prefix}-{kind}-ubyte.gz") for kind in kinds))
         for split, prefix in _IDX_PREFIXES.items()
     }
 
 
-def in_file(path: Path) -> Splits:
-    try:
-        held = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(held, np.ndarray):
-            return {"train": _album(str(path), held, None)}
-        with held:
-            arrays = dict(held)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        is_pickle = "pickle" in str(error) or "Python objects" in str(error)
-        cause = "it is damaged, or holds Python objects, which are never unpickled" if is_pickle else error
-        raise StepkitError(f"{path} cannot be read as arrays of images: {cause}. {_FORM}") from None
-    testing = {key: each for key, each in arrays.items() if "test" in key.lower()}
-    testing = testing or {key: each for key, each in arrays.items() if "val" in key.lower()}
-    training = {key: each for key, each in arrays.items() if "train" in key.lower()}
-    parts = {"train": training, "test": testing} if training and testing else {"train": arrays}
-    return {split: _album(str(path), *_pair(path, part)) for split, part in parts.items()}
+def in_file(path: Path, split: str) -> Splits:
+    held = open_arrays(path)
+    if isinstance(held, np.ndarray):
+        return {"train": _album(str(path), held, None)}
+    parts = _by_split(held.shapes)
+    return {each: _album(str(path), *_pair(held, parts[each])) for each in splits_to_read(parts, split)}
 
 
-def _pair(path: Path, arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
-    stacks = [key for key, each in arrays.items() if each.ndim >= 3]
-    stacks = ["images"] if "images" in arrays else stacks
+def _by_split(shapes: Shapes) -> dict[str, Shapes]:
+    split_of = {key: next((each for each in _SPLITS if each in key.lower()), None) for key in shapes}
+    parts = {split: {key: shapes[key] for key in shapes if split_of[key] == split} for split in _SPLITS}
+    parts = {split: part for split, part in parts.items() if any(len(each) >= 3 for each in part.values())}
+    return parts if "train" in parts and len(parts) > 1 else {"train": shapes}
+
+
+def _pair(archive: Npz, shapes: Shapes) -> tuple[np.ndarray, np.ndarray | None]:
+    stacks = ["images"] if "images" in shapes else [key for key, each in shapes.items() if len(each) >= 3]
     if len(stacks) != 1:
-        held = listing(f"{key} {list(each.shape)}" for key, each in arrays.items())
-        raise StepkitError(f"It is not clear which array of {path} holds the images. It has: {held}. {_FORM}")
-    others = [key for key, each in arrays.items() if each.ndim in (1, 2)]
+        held = listing(f"{key[:40]} {list(each)}" for key, each in list(shapes.items())[:12])
+        raise StepkitError(f"It is not clear which array of {archive.path} holds the images. It has: {held}. {FORM}")
+    others = [key for key, each in shapes.items() if len(each) in (1, 2)]
     named = [key for key in others if "label" in key.lower() or "y" in key.lower().split("_")] or others
-    return arrays[stacks[0]], arrays[named[0]] if len(named) == 1 else None
+    return archive.read(stacks[0]), archive.read(named[0]) if len(named) == 1 else None
 
 
 def _album(where: str, images: np.ndarray, labels: np.ndarray | None) -> Album:
@@ -84,20 +79,24 @@ def _album(where: str, images: np.ndarray, labels: np.ndarray | None) -> Album:
     if images.ndim == 4 and images.shape[-1] not in _CHANNELS and images.shape[1] in _CHANNELS:
         images = images.transpose(0, 2, 3, 1)
     if images.ndim != 4 or images.shape[-1] not in _CHANNELS or not images.size or images.dtype.kind not in "biuf":
-        raise StepkitError(f"{where} holds {images.dtype} values of shape {list(given)}, which are no images. {_FORM}")
+        raise StepkitError(f"{where} holds {images.dtype} values of shape {list(given)}, which are no images. {FORM}")
     black, white = _range_of(where, images)
     count, height, width, channels = images.shape
-    if labels is not None and labels.ndim == 2:
-        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
-    is_labelled = labels is not None and len(labels) == count
+    if labels is not None and labels.shape[1:] == (1,):
+        labels = labels[:, 0]
     return Album(
         count=count,
         shape=Shape(height, width, min(channels, 3)),
         read=lambda index, shape: pixels_of_array(as_bytes(images[index], black, white), shape),
-        labels=labels if is_labelled else None,
-        why_unlabelled=f"it has no array with one label for each of its {count:,} images. {_FORM[:-1]}",
+        areas=np.broadcast_to(height * width, count),
+        labels=labels if labels is not None and _are_labels(labels, count) else None,
+        why_unlabelled=f"it has no array with one label for each of its {count:,} images. {FORM[:-1]}",
         pixels=images if images.dtype == np.uint8 and channels < 4 else None,
     )
+
+
+def _are_labels(array: np.ndarray, count: int) -> bool:
+    return len(array) == count and array.size > 0 and (array.ndim == 1 or array.dtype.kind in "biuf")
 
 
 def _range_of(where: str, images: np.ndarray) -> tuple[float, float]:
@@ -109,13 +108,3 @@ def _range_of(where: str, images: np.ndarray) -> tuple[float, float]:
     if fit := next(((low, high) for low, high in ranges if low - slack <= least and most <= high + slack), None):
         return fit
     raise StepkitError(f"{where} has values from {least:g} to {most:g}. Scale them to [0, 1], [-1, 1] or [0, 255].")
-
-
-def _read_idx(path: Path) -> np.ndarray:
-    try:
-        content = gzip.decompress(path.read_bytes())
-        rank = content[3]
-        shape = np.frombuffer(content, ">u4", count=rank, offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
-        raise StepkitError(f"{path} cannot be read: {error}. Fetch it again.") from None

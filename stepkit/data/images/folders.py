@@ -9,19 +9,20 @@ import numpy as np
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.notices import notices, with_progress
-from stepkit.data.images.album import Album, Splits
+from stepkit.data.images.album import Album, Splits, splits_to_read
 from stepkit.data.images.pixels import SUFFIXES, Shape, pixels_of_file, shape_of_file
 
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
-_TRAINING, _TESTING = ("train", "training"), ("val", "valid", "validation", "test", "testing")
+_SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 
 
-def in_folder(folder: Path) -> Splits:
+def in_folder(folder: Path, split: str) -> Splits:
     inside = {each.name.lower(): each for each in _entries(folder) if each.is_dir()}
-    train, test = (next((inside[name] for name in names if name in inside), None) for names in (_TRAINING, _TESTING))
-    if train is None or not inside.keys() <= {*_TRAINING, *_TESTING}:
+    # Reversed, so that the first of a split's names wins.
+    found = {each: inside[name] for each, names in _SPLIT_NAMES.items() for name in reversed(names) if name in inside}
+    if "train" not in found or inside.keys() - {name for names in _SPLIT_NAMES.values() for name in names}:
         return {"train": _album(folder)}
-    return {"train": _album(train)} | ({} if test is None else {"test": _album(test)})
+    return {each: _album(found[each]) for each in splits_to_read(found, split)}
 
 
 def _album(folder: Path) -> Album:
@@ -35,14 +36,15 @@ def _album(folder: Path) -> Album:
         notices.warning(
             f"Left out of {folder}, as no images: {listing(f'{n:,} {kind}' for kind, n in others.most_common(5))}."
         )
-    shapes = Counter(map(shape_of_file, with_progress("checking images", paths, len(paths))))
-    (height, width, _), _ = shapes.most_common(1)[0]
+    shapes = list(map(shape_of_file, with_progress("checking images", paths, len(paths))))
+    (height, width, _), _ = Counter(shapes).most_common(1)[0]
     places = [each.relative_to(folder).parts for each in paths]
     loose = next((each[0] for each in places if len(each) == 1), None)
     return Album(
         count=len(paths),
         shape=Shape(height, width, max(each.channels for each in shapes)),
         read=lambda index, shape: pixels_of_file(paths[index], shape),
+        areas=np.array([each.height * each.width for each in shapes]),
         labels=None if loose else np.array([each[0] for each in places]),
         why_unlabelled=f"{loose} lies in no subfolder. Put each class in a subfolder of its own",
         names=["/".join(each) for each in places],

@@ -17,9 +17,9 @@ from stepkit.base.spans import is_count
 from stepkit.data.arrays import Arrays
 from stepkit.data.images import files
 from stepkit.data.images.album import Album, Splits
-from stepkit.data.images.classes import class_numbers, classes_in
+from stepkit.data.images.classes import classes_in, labels_of, one_hot_as_numbers
 from stepkit.data.images.folders import in_folder
-from stepkit.data.images.pixels import Shape
+from stepkit.data.images.pixels import PIXEL_LIMIT, Shape
 from stepkit.data.own_rows import OwnRows
 
 _MEMORY_BYTES = 2**28  # Images that would take more are decoded batch by batch.
@@ -52,7 +52,7 @@ def images(
     name: str | Path,
     batch_size: int,
     *,
-    split: Literal["train", "test"] = "train",
+    split: Literal["train", "val", "test"] = "train",
     labels: bool = False,
     size: int | tuple[int, int] | None = None,
     channels: int | None = None,
@@ -63,56 +63,65 @@ def images(
     """Batches of uint8 images, `[batch, height, width, channels]`, or with `labels`, of (images, int64 labels).
 
     `name` is sample, fashion-mnist, mnist, an .npz or .npy file, or a folder whose subfolders are the classes. Images
-    are scaled and cropped to `size`. More classes than `classes` are refused. Data with no test split of its own
-    gives the share `holdout` to one. Only the training split is shuffled.
+    are scaled and cropped to `size`. More classes than `classes` are refused. Multi-hot labels stay rows, as float32.
+    `val` and `test` stand in for each other where the data has only one of them, and data with neither gives them
+    the share `holdout`. Only the training split is shuffled.
     """
-    if split not in ("train", "test"):
-        raise StepkitError(f"There is no split named '{split}'. Use train or test.")
+    if split not in ("train", "val", "test"):
+        raise StepkitError(f"There is no split named '{split}'. Use train, val or test.")
     if not is_count(batch_size):
         raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
-    splits, inspection = _find(str(name)), _inspection.get()
+    splits, inspection = one_hot_as_numbers(_find(str(name), split)), _inspection.get()
     trained_on = inspection.trained_on if inspection else None
     album, rows = _choose(splits, split, None if trained_on else holdout, name)
     shape = _shape(splits["train"].shape, size, channels)
     numbers = None
-    if labels and inspection and not inspection.needs_labels and album.labels is None:
+    if labels and inspection and not inspection.needs_labels and _lacks_labels(album, classes):
         numbers = np.zeros(album.count, np.int64)
     elif labels:
         known = _classes_of(trained_on) if inspection and inspection.needs_labels and trained_on else None
-        numbers = class_numbers(splits, album, classes, name, known)
+        numbers = labels_of(splits, album, classes, name, known)
     if name not in files.NAMES and (split == "train" or inspection):
         notices.info(_description(splits, name, with_classes=labels))
+    if splits.keys() >= {"val", "test"}:
+        notices.info(f'Reading the test split of {name}. To validate on its val split, pass split="val" to images.')
     if inspection and album.names:
         inspection.names = [album.names[row] for row in rows]
     batching = {"shuffle": split == "train" and not inspection, "drop_remainder": drop_remainder}
     return _source(album, rows, shape, numbers, min(batch_size, len(rows)), batching)
 
 
-def _find(name: str) -> Splits:
+def _lacks_labels(album: Album, classes: int | None) -> bool:
+    return album.labels is None or (album.labels.ndim == 2 and classes is not None)
+
+
+def _find(name: str, split: str) -> Splits:
     path = Path(name).expanduser()
     if name in files.NAMES:
         return files.by_name(name)
     if name and path.is_dir():
-        return files.in_idx_files(path) if files.holds_idx_files(path) else in_folder(path)
+        return files.in_idx_files(path) if files.holds_idx_files(path) else in_folder(path, split)
     if path.is_file() and path.suffix.lower() in (".npz", ".npy"):
-        return files.in_file(path)
+        return files.in_file(path, split)
     near = suggestion(name, [*files.NAMES, *map(str, path.parent.glob("*"))])
     cause = f"{name} is no file of arrays." if path.is_file() else f"There is no data set named '{name}'.{near}"
     raise StepkitError(f"{cause} Give a folder of images, an .npz or .npy file, or one of: {listing(files.NAMES)}.")
 
 
 def _choose(splits: Splits, split: str, holdout: float | None, name: Any) -> tuple[Album, np.ndarray]:
-    album = splits.get(split, splits["train"])
-    if "test" in splits or holdout is None or (not holdout and split == "train"):
+    album = next(splits[each] for each in (split, "val", "test", "train") if each in splits)
+    if len(splits) > 1 or holdout is None or (not holdout and split == "train"):
         return album, np.arange(album.count)
     if not 0 < holdout < 1:
-        raise StepkitError(f"{name} has no test split of its own. Give holdout a share between 0 and 1, such as 0.1.")
+        raise StepkitError(
+            f"{name} has no val or test split of its own. Give holdout a share between 0 and 1, such as 0.1."
+        )
     if album.count < 2:
         raise StepkitError(f"{name} holds one image, so none is left for testing. Add more.")
     # Not by the run's seed: every run on this data is to be tested on the same images.
     order = np.random.RandomState(0).permutation(album.count)
     held = min(album.count - 1, math.ceil(holdout * album.count))
-    return album, np.sort(order[:held] if split == "test" else order[held:])
+    return album, np.sort(order[held:] if split == "train" else order[:held])
 
 
 def _shape(found: Shape, size: int | tuple[int, int] | None, channels: int | None) -> Shape:
@@ -124,7 +133,7 @@ def _shape(found: Shape, size: int | tuple[int, int] | None, channels: int | Non
 
 def _classes_of(name: str) -> np.ndarray | None:
     try:
-        return classes_in(_find(name))
+        return classes_in(one_hot_as_numbers(_find(name, "train")))
     except StepkitError:
         notices.warning(f"{name} can no longer be read, so the classes count in sorted order, as if all were there.")
         return None
@@ -139,6 +148,11 @@ def _description(splits: Splits, name: Any, *, with_classes: bool) -> str:
     return f"{found}, in {len(known):,} classes: {', '.join(known[:12])}{', ...' if known[12:] else '.'}"
 
 
+def _decoders_for(areas: np.ndarray) -> int:
+    """Fewer threads for large images. A lock would not do, since the allocator keeps what each thread has freed."""
+    return max(1, min(_DECODERS, PIXEL_LIMIT // int(areas.max(initial=1))))
+
+
 def _source(
     album: Album, rows: np.ndarray, shape: Shape, numbers: np.ndarray | None, batch_size: int, batching: dict[str, bool]
 ) -> Arrays | OwnRows:
@@ -147,7 +161,7 @@ def _source(
     def read(rows: np.ndarray) -> np.ndarray:
         if album.pixels is not None and is_ready:
             return album.pixels[rows]
-        with ThreadPoolExecutor(_DECODERS) as pool:
+        with ThreadPoolExecutor(_decoders_for(album.areas[rows])) as pool:
             return np.stack(list(pool.map(lambda row: album.read(row, shape), rows)))
 
     def labelled(pixels: Any, rows: np.ndarray) -> Any:

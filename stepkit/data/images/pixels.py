@@ -33,7 +33,8 @@ def shape_of_file(path: Path) -> Shape:
 def pixels_of_file(path: Path, shape: Shape) -> np.ndarray:
     with _opened(path) as image:
         image.draft(None, (2 * max(shape[:2]),) * 2)  # A JPEG can be decoded at a part of its size.
-        return _fitted(ImageOps.exif_transpose(image), shape)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _fitted(image, shape)
 
 
 def pixels_of_array(pixels: np.ndarray, shape: Shape) -> np.ndarray:
@@ -41,8 +42,10 @@ def pixels_of_array(pixels: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def as_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
-    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
-    return np.round(scaled.clip(0, 255)).astype(np.uint8)
+    scaled = values.astype(np.float32)  # The only copy at four bytes a value.
+    scaled -= black
+    scaled *= 255 / (white - black)
+    return scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
 
 
 def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
@@ -52,11 +55,16 @@ def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray(as_bytes(values, 0, white))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB").convert("L" if shape.channels == 1 else "RGB")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
+    if image.mode != (mode := "L" if shape.channels == 1 else "RGB"):
+        image = _in_mode(_in_mode(image, "RGB"), mode)
     if image.size != (shape.width, shape.height):
         image = ImageOps.fit(image, (shape.width, shape.height), Image.Resampling.LANCZOS)
     return np.asarray(image).reshape(shape)
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # `convert` would make a copy.
 
 
 @contextmanager
