@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from stepkit.base.errors import RunFailed, StepkitError, listing, suggestion
 from stepkit.cli import exits
+from stepkit.cli.pipes import surviving_closed_pipes
 
 # Each is a module here with `main(arguments) -> exit code`, imported only when it is run.
 COMMANDS = {
@@ -26,6 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name must not end a run for want of a glyph.
+    with surviving_closed_pipes():
+        return _run(arguments)
+
+
+def _run(arguments: Sequence[str]) -> int:
     try:
         if not arguments or arguments[0].startswith("-"):
             return _without_command(arguments)
