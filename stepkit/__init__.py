@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from stepkit.data.sources import EachPass
     from stepkit.driver.run import Run
     from stepkit.driver.train import train
+    from stepkit.step.averaging import averaged
     from stepkit.step.minimize import minimize
     from stepkit.step.replicas import gather, share
     from stepkit.step.terms import Mean, Weighted
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Arrays", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "StepkitError", "Stop",
-    "TrainStep", "Weighted", "endless", "evaluate", "gather", "images", "load", "minimize", "predict", "share", "train",
+    "TrainStep", "Weighted", "averaged", "endless", "evaluate", "gather", "images", "load",
+    "minimize", "predict", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -41,6 +43,7 @@ _HOMES = {
     "Stop": "base.epoch",
     "TrainStep": "step.train_step",
     "Weighted": "step.terms",
+    "averaged": "step.averaging",
     "endless": "data.endless",
     "evaluate": "tools.inference",
     "gather": "step.replicas",

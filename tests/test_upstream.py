@@ -161,6 +161,6 @@ def test_an_optimizer_can_be_kept_from_summing():
         w, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
         optimizer.build([w])
     strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
-    with wrappers.applying_summed_gradients(strategy, branches=False):
+    with wrappers.applying_summed_gradients([optimizer], strategy, branches=False):
         strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
     assert w.numpy() == -3 and strategy.extended._use_merge_call()

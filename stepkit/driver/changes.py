@@ -19,7 +19,7 @@ from stepkit.step.numerics import precision
 from stepkit.store.config import as_json, differences
 
 _DEFINING_OPTIONS = ("seed", "steps_per_epoch")
-_CONDITIONS = ("devices", "plan", "threads", "batch_norm", "precision", "deterministic", "versions")
+_CONDITIONS = ("devices", "plan", "threads", "batch_norm", "precision", "deterministic", "fused_kernels", "versions")
 
 
 def facts_of(job: Job) -> dict[str, Any]:
@@ -36,6 +36,7 @@ def facts_of(job: Job) -> dict[str, Any]:
         "batch_norm": options.batch_norm if strategy.num_replicas_in_sync > 1 else "synced",
         "precision": precision(),
         "deterministic": options.deterministic,
+        "fused_kernels": options.fused_kernels,
         "versions": versions(),
         "recipe": source and {"path": str(source.resolve()), "sha256": source_digest(source)},
     }

@@ -25,6 +25,7 @@ class Progress:
     precision: str = "float32"
     recipe_sha256: str | None = None
     rebuilt_in: list[int] = field(default_factory=list)
+    trainable: dict[str, bool] = field(default_factory=dict)  # The flags that hooks have changed.
     # The state of the plans.
     plan: str = "graph"
     position: Position = field(default_factory=Position)

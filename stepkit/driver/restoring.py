@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from keras.optimizers.schedules import LearningRateSchedule
+
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.notices import notices
 from stepkit.base.options import Options
@@ -26,14 +28,20 @@ def restore_own(trainee: Trainee, checkpoint: Checkpoint, where: Path, progress:
         command = f"{asked} until epochs={options.epochs} steps={options.steps}"
         if command != progress.restored_by:
             selection, progress.restored_by = asked, command
-    rates = trainee.fixed_rates()
+    rates, sources = trainee.fixed_rates(), trainee.rate_sources()
     changed = [name for name, rate in rates.items() if progress.configured_rates.get(name, rate) != rate]
     for name in changed:
-        is_restored = source_of(Owner("optimizers", name), selection) is not None
+        is_restored = source_of(sources[name][0], selection) is not None
         if is_restored and not options.allow_changes:
             rates[name] = progress.configured_rates[name]
             notices.warning(f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one.")
     progress.configured_rates = rates
+    for name, (owner, rate) in sources.items():
+        if progress.iteration and isinstance(rate, LearningRateSchedule) and source_of(owner, selection) is None:
+            notices.warning(
+                f"'{name}' starts fresh, so its learning-rate schedule restarts at 0 while the run is at step "
+                f"{progress.iteration:,}. To keep its place, add {owner.name} to --restore."
+            )
     return Restore(
         checkpoint,
         trainee.inventory,
@@ -41,7 +49,7 @@ def restore_own(trainee: Trainee, checkpoint: Checkpoint, where: Path, progress:
         where=str(where),
         continues_run=True,
         needs_same_parts=str(selection) == "all" and not options.allow_changes,
-        new_rates=changed if options.allow_changes else (),
+        new_rates={sources[name][0].name for name in changed if options.allow_changes},
     )
 
 
@@ -60,26 +68,35 @@ def restore_foreign(trainee: Trainee, options: Options) -> AnyRestore | None:
         return KerasFileRestore(path, trainee.inventory, selection)
     where, checkpoint = find_checkpoint(path)
     first_rates = checkpoint.progress["configured_rates"]
-    changed = [
-        name for name, rate in trainee.fixed_rates().items() if first_rates.get(selection.names.get(name, name)) != rate
-    ]
+    changed = {
+        trainee.rate_sources()[name][0].name
+        for name, rate in trainee.fixed_rates().items()
+        if first_rates.get(selection.names.get(name, name)) != rate
+    }
     return Restore(checkpoint, trainee.inventory, selection, where=str(where), continues_run=False, new_rates=changed)
 
 
 def build_and_restore(trainee: Trainee, restore: AnyRestore, epoch: int, *, epoch_has_begun: bool) -> set[Owner]:
     """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves it unchanged."""
-    undo = snapshot(trainee.inventory)
+    undo, flags = snapshot(trainee.inventory), restore.trainable_flags()
     try:
         for earlier in sorted(each for each in trainee.rebuilt_in if each < epoch):
             trainee.start_epoch(earlier)
         if not epoch_has_begun:
             restore.apply()  # start_epoch may read variables, or assign them.
+            trainee.restore_flags(flags)
         replaced = trainee.start_epoch(epoch)
+        flags = flags if epoch_has_begun else dict(trainee.set_by_hooks)
+        trainee.restore_flags(flags)
         if isinstance(restore, Restore) and epoch > 1 and not epoch_has_begun:
             restore.leave_fresh(replaced)  # They are newer than the checkpoint.
         _build_stage(trainee, restore)
+        if not restore.is_complete() and not all(flags.values()):  # An optimizer is not built on a frozen model.
+            trainee.restore_flags(dict.fromkeys(flags, True))
+            _build_stage(trainee, restore)
         if not restore.is_complete():
             _build_the_rest(trainee, restore, epoch)
+        trainee.restore_flags(flags)  # Also those of layers that are only built by now.
         return restore.finish()
     except StepkitError:
         undo()

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.recipe import make_part
+from stepkit.base.notices import notices
+from stepkit.base.recipe import Recipe, make_part
+from stepkit.data.leaks import warn_of_leaky_split
 from stepkit.data.stream import Stream
 from stepkit.driver.changes import facts_of, review_changes
 from stepkit.driver.job import Job
@@ -22,7 +25,7 @@ from stepkit.plans.task import Setup
 from stepkit.step.inventory import Inventory
 from stepkit.step.origin import Origin, note_origin
 from stepkit.step.randomness import make_rng
-from stepkit.step.record import record_of
+from stepkit.step.record import StepRecord, record_of
 from stepkit.step.replicas import portion_of
 from stepkit.step.train_step import Provisions, providing
 
@@ -70,22 +73,33 @@ def start(job: Job) -> Start:
     return Start(trainee, progress, facts, restored, why, time.perf_counter() - began)
 
 
-def _seeded_part(job: Job, name: str) -> Any:
-    keras.utils.set_random_seed(job.options.seed)
-    return make_part(job.recipe, name)
+def seeded_part(recipe: Recipe, name: str, seed: int) -> Any:
+    keras.utils.set_random_seed(seed)
+    return make_part(recipe, name)
+
+
+def build_step(recipe: Recipe, strategy: tf.distribute.Strategy, progress: Progress) -> StepRecord:
+    """Alike for training and for `load`, since what `__init__` draws may be in no variable."""
+    with providing(Provisions(progress.total_steps, make_rng(strategy, progress.seed))), strategy.scope():
+        record = record_of(seeded_part(recipe, "step", progress.seed))
+    note_origin(record.step, Origin(progress.seed, progress.precision, progress.plan == "eager"))
+    return record
 
 
 def _open_data(job: Job, progress: Progress) -> tuple[Stream, Stream | None]:
     options, portion, eval_data = job.options, portion_of(job.strategy), None
-    data = Stream(_seeded_part(job, "data"), options.seed, portion, for_training=True)
+    data = Stream(seeded_part(job.recipe, "data", options.seed), options.seed, portion, for_training=True)
     require_same_data(job.team, data)
     if progress.iteration and not progress.is_over(options):
         replay(job, data, progress)
     if options.steps_per_epoch is None and options.steps is None and options.epochs != 0:
         data.require_an_end("Set steps_per_epoch, or steps for the whole run.")
     if job.recipe.eval_data is not None:
-        eval_data = Stream(_seeded_part(job, "eval_data"), options.seed, portion, for_training=False)
+        eval_data = Stream(
+            seeded_part(job.recipe, "eval_data", options.seed), options.seed, portion, for_training=False
+        )
         require_same_data(job.team, eval_data)
+        warn_of_leaky_split(data, eval_data)
         if options.eval_steps is None:
             eval_data.require_an_end("Set eval_steps to the number of batches to evaluate.")
         if not progress.is_over(options):
@@ -95,9 +109,7 @@ def _open_data(job: Job, progress: Progress) -> tuple[Stream, Stream | None]:
 
 def _build_step(job: Job, progress: Progress) -> Setup:
     options, strategy = job.options, job.strategy
-    with providing(Provisions(progress.total_steps, make_rng(strategy, options.seed))), strategy.scope():
-        record = record_of(_seeded_part(job, "step"))
-    note_origin(record.step, Origin(options.seed, progress.precision, progress.plan == "eager"))
+    record = build_step(job.recipe, strategy, progress)
     if not record.counts_itself:
         record.iteration.assign(progress.iteration)  # The recipe may hand over a step that has trained before.
     inventory = Inventory(record)
@@ -107,7 +119,10 @@ def _build_step(job: Job, progress: Progress) -> Setup:
                 f"The optimizer '{key.owner.name}' was made for other devices than this run's. Create models and "
                 "optimizers inside the recipe's step, which stepkit calls in the strategy's scope."
             )
-    return Setup(inventory, strategy, options.seed, options.batch_norm == "synced", job.is_saved, job.team)
+    if record.evaluate is not None and job.recipe.eval_data is None:
+        notices.info(f"Nothing is validated: {record.name} has an evaluate method, but the recipe has no eval_data.")
+    is_synced = options.batch_norm == "synced"
+    return Setup(inventory, strategy, options.seed, is_synced, job.is_saved, job.team, options.fused_kernels)
 
 
 def _enter_epoch(job: Job, trainee: Trainee, progress: Progress, restore: AnyRestore | None) -> list[str]:

@@ -23,8 +23,10 @@ from stepkit.step.averaging import averaged_weights
 from stepkit.step.health import Health
 from stepkit.step.inventory import Owner
 from stepkit.step.loss_scale import scaling_values
+from stepkit.step.nested_optimizers import by_rate_name
 from stepkit.step.randomness import OwnRandomness, Seeder
 from stepkit.step.settings import Settings
+from stepkit.step.trainable_flags import read_flags, write_flags
 
 PLANS: dict[str, type[Plan]] = {each.name: each for each in (EagerPlan, GraphPlan, XlaPlan, FusedPlan)}
 
@@ -36,6 +38,7 @@ class Trainee:
         self.health = Health(setup.inventory)
         self.health.admit_new()
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
+        self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
         self._seed = setup.seed
         self._strategy = setup.strategy
         self._team = setup.team
@@ -61,6 +64,7 @@ class Trainee:
         """The state of the plans, which is in no variable."""
         progress.position = self.training.stream.position()
         progress.rebuilt_in = list(self.rebuilt_in)
+        progress.trainable = dict(self.set_by_hooks)
         progress.sums = self.training.task.sums.saved()
         specs = {self._name_of(plan): list(map(encode_spec, plan.specs.known)) for plan in self.plans}
         progress.specs = {name: known for each in self._team.gather("shapes", specs) for name, known in each.items()}
@@ -100,11 +104,21 @@ class Trainee:
     @contextmanager
     def open_to_change(self, purpose: str, epoch: int) -> Iterator[None]:
         """Around plain Python that may change what the graphs have frozen."""
-        before = Settings(self.record.step)
+        before, flags = Settings(self.record.step), read_flags(self.record.step)
         with OwnRandomness(self._seed, purpose, epoch):
             yield
         if Settings(self.record.step).differ_from(before):
+            changed = {path: now for path, now in read_flags(self.record.step).items() if flags.get(path, now) != now}
+            # A resume calls start_epoch again, but no hook.
+            self.set_by_hooks |= {
+                path: changed[path] for path in changed if purpose == "hooks" or path in self.set_by_hooks
+            }
             self.inventory.refresh()
+            self.forget()
+
+    def restore_flags(self, flags: dict[str, bool]) -> None:
+        self.set_by_hooks = dict(flags)
+        if write_flags(self.record.step, flags):
             self.forget()
 
     def samples(self) -> Any:
@@ -120,17 +134,23 @@ class Trainee:
         """Each one's learning rate, and under float16 its loss scale and skipped steps."""
         values: Values = {}
         for name, optimizer in self.record.members("optimizers").items():
-            own = {"lr": float(tf.convert_to_tensor(optimizer.learning_rate)), **scaling_values(optimizer)}
-            values.update((f"{name}_{what}", value) for what, value in own.items())
+            for label, each in by_rate_name(name, optimizer).items():
+                values[f"{label}_lr"] = float(tf.convert_to_tensor(each.learning_rate))
+            values.update((f"{name}_{what}", value) for what, value in scaling_values(optimizer).items())
         return values
+
+    def rate_sources(self) -> dict[str, tuple[Owner, Any]]:
+        """The variable, schedule or function behind each learning rate, with the optimizer that it is restored with."""
+        return {
+            label: (key.owner, upstream.learning_rate_source(each))
+            for key, outer in self.inventory.optimizers.items()
+            for label, each in by_rate_name(key.owner.name, outer).items()
+        }
 
     def fixed_rates(self) -> Values:
         """The learning rates that are numbers, not schedules."""
-        rates = {
-            key.owner.name: getattr(each, "inner_optimizer", each) for key, each in self.inventory.optimizers.items()
-        }
-        sources = {name: upstream.learning_rate_source(each) for name, each in rates.items()}
-        return {name: float(each.numpy()) for name, each in sources.items() if isinstance(each, keras.Variable)}
+        sources = self.rate_sources().items()
+        return {name: float(each.numpy()) for name, (_, each) in sources if isinstance(each, keras.Variable)}
 
     def _name_of(self, plan: Plan) -> str:
         """Where each worker loads its own rows, each has its own shapes."""

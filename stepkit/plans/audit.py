@@ -1,12 +1,15 @@
 """Looks through a traced step for what no checkpoint can hold."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stepkit.base.errors import listing
 from stepkit.base.notices import notices
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
 from stepkit.step.inventory import replica_parts
+from stepkit.step.python_draws import PythonDraws
 
 _STATEFUL_RANDOM_OP = re.compile(
     r"Random(?!Dataset|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|.*CandidateSampler|SampleDistortedBoundingBox.*"
@@ -17,6 +20,21 @@ def audit(task: Task, traced: TracedStep) -> None:
     if task.setup.is_saved:
         for message in filter(None, (look(task, traced) for look in (raw_draws, changed_tables, _unheld_variables))):
             notices.warning(message)
+
+
+@contextmanager
+def watching_python_draws(task: Task) -> Iterator[None]:
+    """Around steps that run Python: eagerly, or through `tf.numpy_function`."""
+    if not (task.setup.is_saved and task.is_training):
+        yield
+        return
+    draws = PythonDraws(task.record.step)
+    yield
+    if used := draws.used():
+        notices.warning(
+            f"{task.title} draws from {listing(used)}, whose state is not saved, so a resumed run will not be exact. "
+            "Draw from self.rng. For a tf.numpy_function, pass it a seed from there, for np.random.default_rng(seed)."
+        )
 
 
 def raw_draws(task: Task, traced: TracedStep) -> str | None:

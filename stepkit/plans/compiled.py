@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import tensorflow as tf
 
@@ -11,6 +11,7 @@ from stepkit.base.notices import notices
 from stepkit.data.batches import Picks, as_tensors
 from stepkit.data.stream import Stream
 from stepkit.plans.graph import Feed, GraphPlan
+from stepkit.plans.guard import Guard, checked_ops
 from stepkit.plans.loops import Step
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
@@ -22,6 +23,10 @@ class CannotCompile(StepkitError):
         self.reason = reason
 
 
+class _HidesErrors(CannotCompile):
+    """Not refused, even where the plan was asked for: the step runs, only slower."""
+
+
 class XlaPlan(GraphPlan):
     name = "xla"
 
@@ -29,12 +34,12 @@ class XlaPlan(GraphPlan):
         super().__init__(task, stream)
         self.may_fall_back = False  # To the graph plan, for a later trace that does not compile.
         self.has_checked = False  # A batch has run uncompiled.
-        self._rehearsed: set[TracedStep] = set()
-        self._uncompiled: set[TracedStep] = set()
+        self._compiled: dict[TracedStep, TracedStep | None] = {}  # What XLA runs in its place, if anything.
+        self._guard: Guard | None = None
 
     def forget(self) -> None:
         super().forget()
-        self._rehearsed, self._uncompiled = set(), set()
+        self._compiled.clear()
 
     def _require_compilable(self, traced: TracedStep) -> None:
         """As far as that shows without compiling."""
@@ -52,20 +57,41 @@ class XlaPlan(GraphPlan):
     def _run_some(self, limit: int) -> int:
         current = self.stream.current
         traced = self._traced_for(current.spec())
-        if traced not in self._rehearsed:
-            self._rehearse(traced)
-            self._rehearsed.add(traced)
-            self.traces += 1
-        return self._run(self._feed(traced, limit), limit)
+        with self._on_its_device():
+            if traced not in self._compiled:
+                self._rehearse(traced)
+                self.traces += 1
+            steps = self._run(self._feed(traced, limit), limit)
+        if self._guard is not None:
+            self._guard.raise_fault()
+        return steps
+
+    def _on_its_device(self) -> AbstractContextManager[None]:
+        """A compiled function runs on the default device, wherever its variables are."""
+        strategy = self.task.setup.strategy
+        is_default = strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+        return nullcontext() if is_default else tf.device(strategy.extended.worker_devices[0])
 
     def _feed(self, traced: TracedStep, limit: int) -> Feed:
         return self.stream.current.feed(limit)
 
     def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
-        return traced.step if traced in self._uncompiled or isinstance(feed, Picks) else traced.compiled_step
+        if (compiled := self._compiled[traced]) is None:
+            return traced.step
+        return compiled.step if isinstance(feed, Picks) else compiled.compiled_step
+
+    def _guarded(self, traced: TracedStep) -> TracedStep:
+        """The step with the checks that XLA would drop. Most need none, and so no second trace."""
+        checked = [each for function in traced.functions for each in checked_ops(function.graph)]
+        if hidden := next((op.type for op, is_reachable in checked if not is_reachable), None):
+            raise _HidesErrors(self.name, f"XLA would hide errors of {hidden} in a tf.function; drop that decorator")
+        if not checked:
+            return traced
+        self._guard = self._guard or Guard()
+        return self._trace(traced.spec, self._guard)
 
     def _rehearse(self, traced: TracedStep) -> None:
-        """Runs the next batch and undoes it: first uncompiled, since XLA lets bad labels and ids through."""
+        """Runs the next batch and undoes it: first uncompiled, which tells the line of an error."""
         call = self._call(traced, 1)
         arguments = (as_tensors(self.stream.current.peek()), call.start, call.phases, tf.constant(0), call.totals)
         undo = traced.snapshot()
@@ -75,13 +101,14 @@ class XlaPlan(GraphPlan):
                 tf.function(traced.step, autograph=False)(*arguments).numpy()
                 self.has_checked = True
                 undo()
+            self._compiled[traced] = compiled = self._guarded(traced)
             with self._explaining():
-                self._compile(traced, arguments)
+                self._compile(compiled, arguments)
         except CannotCompile as error:
-            if not self.may_fall_back:
+            if not (self.may_fall_back or isinstance(error, _HidesErrors)):
                 raise
             notices.info(f"From step {self.done + 1:,}, some steps run uncompiled: {error.reason}.")
-            self._uncompiled.add(traced)
+            self._compiled[traced] = None
         finally:
             undo()
 
@@ -105,7 +132,7 @@ class FusedPlan(XlaPlan):
 
     def _feed(self, traced: TracedStep, limit: int) -> Feed:
         current = self.stream.current
-        return (None if traced in self._uncompiled else current.picks(limit)) or current.feed(limit)
+        return (None if self._compiled[traced] is None else current.picks(limit)) or current.feed(limit)
 
     def _compile(self, traced: TracedStep, arguments: tuple[object, ...]) -> None:
         totals = self.task.sums.totals

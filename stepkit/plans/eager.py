@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.data.batches import as_tensors
+from stepkit.plans.audit import watching_python_draws
 from stepkit.plans.plan import Plan
 from stepkit.plans.variants import Answer, explore
 from stepkit.step.inventory import replica_parts, rolled_back
-from stepkit.step.randomness import OwnRandomness
 
 
 class EagerPlan(Plan):
@@ -22,7 +22,7 @@ class EagerPlan(Plan):
         self.specs.index_for(self.stream.current.spec())
         models = self.task.record.members("models").values()
         if thoroughly or not all(getattr(model, "built", True) for model in models):
-            with OwnRandomness(self.task.setup.seed, self.task.name, self.done):
+            with self.task.building_randomness(self.done):
                 explore(self._rehearse)
             self.task.setup.inventory.refresh()
 
@@ -33,7 +33,8 @@ class EagerPlan(Plan):
 
     def _run_some(self, limit: int) -> int:
         self.task.reseed(self.done)
-        rows, pairs = self._run(lambda period: (self.done + 1) % period == 0)
+        with watching_python_draws(self.task):
+            rows, pairs = self._run(lambda period: (self.done + 1) % period == 0)
         self.task.sums.totals = self.task.sums.added(self.task.sums.totals, rows, pairs)
         self.task.count_step()
         return self.stream.current.skip(1)

@@ -1,5 +1,6 @@
 """The `graph` plan: each variant of the step is traced once, and a loop in the graph runs many steps a call."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -7,12 +8,13 @@ import tensorflow as tf
 from stepkit.data.batches import Block, Picks
 from stepkit.data.passes import Pipe
 from stepkit.data.stream import Stream
-from stepkit.plans.audit import audit
+from stepkit.plans.audit import audit, watching_python_draws
+from stepkit.plans.guard import Guard
 from stepkit.plans.loops import LOOPS, Call, Loop, Step
 from stepkit.plans.plan import Plan
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
-from stepkit.step.randomness import OwnRandomness
+from stepkit.step.randomness import derive_seed
 
 Feed = Block | Picks | Pipe
 
@@ -48,7 +50,8 @@ class GraphPlan(Plan):
         if (key := (traced, type(feed))) not in self._loops:
             self._loops[key] = LOOPS[type(feed)](traced.spec, self._step_of(traced, feed))
             self.traces += 1
-        steps, sums.totals = self._loops[key](feed, self._call(traced, limit))
+        with watching_python_draws(self.task) if traced.calls_python else nullcontext():
+            steps, sums.totals = self._loops[key](feed, self._call(traced, limit))
         return steps
 
     def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
@@ -61,8 +64,11 @@ class GraphPlan(Plan):
     def _traced_for(self, spec: Any) -> TracedStep:
         index = self.specs.index_for(spec)
         if index not in self._traced:
-            # With one seed for all traces, the raw random ops of each would repeat those of the first.
-            with OwnRandomness(self.task.setup.seed, self.task.name, self.done):
-                self._traced[index] = TracedStep(self.task, self.specs.known[index])
+            self._traced[index] = self._trace(self.specs.known[index])
             audit(self.task, self._traced[index])
         return self._traced[index]
+
+    def _trace(self, spec: Any, guard: Guard | None = None) -> TracedStep:
+        with self.task.building_randomness(self.done):
+            # With one seed for all traces, the raw random ops of each would repeat those of the first.
+            return TracedStep(self.task, spec, derive_seed(self.task.setup.seed, self.task.name, self.done), guard)

@@ -18,8 +18,10 @@ from stepkit.step.empty_batches import taking_empty_batches
 from stepkit.step.functions import helpers_inlined, inlined, unconverted
 from stepkit.step.fused_batch_norm import normalising_with_kernels
 from stepkit.step.inventory import Inventory
+from stepkit.step.kernels import allowing_kernels
 from stepkit.step.optimizing import naming_untrained, summing_first
-from stepkit.step.randomness import Seeder
+from stepkit.step.randomness import OwnRandomness, Seeder
+from stepkit.step.recomputation import recomputing_alike
 from stepkit.step.replicas import row_count, split, sum_over_replicas
 from stepkit.step.team import Team
 from stepkit.step.train_step import answering_every, refuse_every
@@ -48,11 +50,18 @@ class Task:
         self.sums = Sums()
         self.metrics = Metrics(self.record)
         self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
+        self.recomputes = False  # It has been seen to use `tf.recompute_grad`.
+        self._has_built = False
         self._method = method
         self.seeder = Seeder(setup.inventory, setup.strategy, setup.seed, name)
 
     def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
         self.setup.strategy.run(unconverted(lambda: self.seeder.reseed(counter, used)))
+
+    def building_randomness(self, done: int) -> OwnRandomness:
+        """For a trace. What the first one builds must draw as in the run's first start, wherever it is resumed."""
+        is_first, self._has_built = not self._has_built, True
+        return OwnRandomness(self.setup.seed, self.name, 0 if is_first else done)
 
     def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
         """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
@@ -76,7 +85,7 @@ class Task:
         def on_replica(share: Any) -> Any:
             keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
             sharing = taking_empty_batches(syncs_batch_norm=self.setup.syncs_batch_norm) if is_split else nullcontext()
-            with self.seeder.serving_unseeded_draws(), sharing:
+            with self.seeder.serving_unseeded_draws(), sharing, recomputing_alike(self._forward_state):
                 return digest(inlined(self._method)(share), share)
 
         with (
@@ -84,6 +93,7 @@ class Task:
             helpers_inlined(self.record.step),
             summing_first(self.setup.inventory.optimizers.values()),
             normalising_with_kernels(self.setup.inventory.layers.values() if fuses else []),
+            allowing_kernels(self.setup.fused_kernels),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
         ):
@@ -101,6 +111,11 @@ class Task:
     def reset(self) -> None:
         self.sums.reset()
         self.metrics.reset()
+
+    def _forward_state(self) -> list[tf.Variable]:
+        self.recomputes = True
+        own = {id(each): each for key, each in self.setup.inventory.variables.items() if key.owner.kind != "optimizers"}
+        return [*own.values(), self.seeder.fallback_state]
 
     def _checked(self, logs: Any) -> Mapping[Any, Any]:
         if logs is None:

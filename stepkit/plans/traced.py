@@ -3,12 +3,14 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from stepkit.data.specs import with_few_rows_open
+from stepkit.plans.guard import Guard
 from stepkit.plans.loops import CALL_SPEC
 from stepkit.plans.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
@@ -26,17 +28,17 @@ class _Variant:
 class TracedStep:
     """The step for batches of one spec. Tracing creates its variables, and runs nothing."""
 
-    def __init__(self, task: Task, spec: Any) -> None:
+    def __init__(self, task: Task, spec: Any, op_seed: int = 0, guard: Guard | None = None) -> None:
         self._task, began = task, time.perf_counter()
         # TensorFlow's optimiser fills the screen with warnings about a share that it knows to be empty.
         self.spec = with_few_rows_open(spec, task.setup.strategy.num_replicas_in_sync)
-        task.setup.inventory.refresh()
-        self._tree = explore(self._trace)
-        task.setup.inventory.refresh()
+        self._op_seed, self._guard = op_seed, guard
+        self._tree = self._explore()
         self.periods = sorted(periods(self._tree))
         self.functions = [variant.function for variant in leaves(self._tree)]
         self.variables = {id(variable): variable for function in self.functions for variable in function.variables}
         self.op_types = {node.op for node in self.nodes()}
+        self.calls_python = not self.op_types.isdisjoint({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
         self.seconds = time.perf_counter() - began
 
     @functools.cached_property
@@ -73,11 +75,23 @@ class TracedStep:
         self._task.count_step()
         return after
 
+    def _explore(self) -> Fork[_Variant] | _Variant:
+        inventory = self._task.setup.inventory
+        inventory.refresh()
+        known, tree = len(inventory.variables), explore(self._trace)
+        inventory.refresh()
+        # A recomputed pass can rewind only the state that was there before it.
+        if self._task.recomputes and len(inventory.variables) > known:
+            return explore(self._trace)
+        return tree
+
     def _trace(self, answer: Answer) -> _Variant:
         rows: list[int] = []
 
         def one_step(batch: Any) -> tf.Tensor:
-            with building_outside_the_graph(self._task.setup.inventory):
+            tf.compat.v1.get_default_graph().seed = self._op_seed
+            guarding = nullcontext() if self._guard is None else self._guard.checking()
+            with building_outside_the_graph(self._task.setup.inventory), guarding:
                 rows[:], pairs = self._task.run(batch, answer)
             let_leaky_relus_fuse(tf.compat.v1.get_default_graph())
             return pairs

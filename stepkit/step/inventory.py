@@ -57,6 +57,16 @@ class Inventory:
         now = self.parts()
         return {key.owner for key, part in before.items() if now.get(key) is not part}
 
+    def aliases(self) -> dict[Key, tf.Variable]:
+        """The variables of each attribute that holds a model or a variable which is listed under another name."""
+        found: dict[Key, tf.Variable] = {}
+        for name, value in getattr(self.record.step, "__dict__", {}).items():
+            owner = Owner("variables" if isinstance(value, VARIABLE_TYPES) else "models", name)
+            if owner not in self.owners and isinstance(value, (*VARIABLE_TYPES, keras.Layer, tf.Module)):
+                held = walk(value, self._belongs_to_its_holder)
+                found |= {Key(owner, "/".join(at)): backing(v) for at, v in held if isinstance(v, VARIABLE_TYPES)}
+        return found
+
     def distinct_variables(self) -> list[tf.Variable]:
         return list({id(variable): variable for variable in self.variables.values()}.values())
 

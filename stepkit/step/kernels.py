@@ -1,7 +1,8 @@
 """Adam and SGD as one kernel each, on Keras's own variables. Keras spells them out in many ops."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -9,15 +10,30 @@ import tensorflow as tf
 
 from stepkit.step import upstream
 from stepkit.step.functions import shadowed
+from stepkit.step.nested_optimizers import updating_optimizers
 
 _DTYPES = (tf.float32, tf.float64)  # A GPU has no such kernel for bfloat16.
 
+_are_allowed = ContextVar("fused_kernels", default=True)  # `minimize` is called by the user, and takes no options.
 
-def updating_with_kernels(outer: keras.Optimizer) -> AbstractContextManager[None]:
+
+@contextmanager
+def allowing_kernels(allowed: bool) -> Iterator[None]:
+    token = _are_allowed.set(allowed)
+    try:
+        yield
+    finally:
+        _are_allowed.reset(token)
+
+
+@contextmanager
+def updating_with_kernels(outer: keras.Optimizer) -> Iterator[None]:
     """Around one `apply`. Clipping, weight decay, averages and constraints stay Keras's."""
-    optimizer = getattr(outer, "inner_optimizer", outer)
-    rule = _adam if _is_plain_adam(optimizer) else _sgd if _is_exactly(optimizer, keras.optimizers.SGD) else None
-    return shadowed(optimizer, {} if rule is None else {"update_step": rule(optimizer, optimizer.update_step)})
+    with ExitStack() as stack:
+        for each in updating_optimizers(outer) if _are_allowed.get() else ():
+            if rule := _adam if _is_plain_adam(each) else _sgd if _is_exactly(each, keras.optimizers.SGD) else None:
+                stack.enter_context(shadowed(each, {"update_step": rule(each, each.update_step)}))
+        yield
 
 
 def let_leaky_relus_fuse(graph: tf.Graph) -> None:

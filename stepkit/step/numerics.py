@@ -1,4 +1,4 @@
-"""Precision and determinism. Both are global settings, which must not outlast a run."""
+"""Precision, determinism and the global seeds. All are global settings, which must not outlast a run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -6,15 +6,16 @@ from contextlib import contextmanager, nullcontext
 import keras
 
 from stepkit.step import upstream
+from stepkit.step.randomness import keeping_global_randomness
 
 
 @contextmanager
 def computing_with(precision: str | None, *, deterministic: bool = False) -> Iterator[None]:
-    """It also undoes a policy that the recipe sets meanwhile."""
+    """It also undoes a policy or a seed that is set meanwhile."""
     before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(precision or before)
     try:
-        with upstream.op_determinism() if deterministic else nullcontext():
+        with keeping_global_randomness(), upstream.op_determinism() if deterministic else nullcontext():
             yield
     finally:
         keras.config.set_dtype_policy(before)

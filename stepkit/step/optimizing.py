@@ -19,6 +19,7 @@ from stepkit.step.gradients import Gradients, are_finite, times
 from stepkit.step.inventory import Inventory, backing
 from stepkit.step.kernels import updating_with_kernels
 from stepkit.step.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
+from stepkit.step.nested_optimizers import is_multi_optimizer, updating_optimizers, with_inner_optimizers
 from stepkit.step.replicas import sum_over_replicas
 
 
@@ -81,7 +82,7 @@ def summing_first(optimizers: Iterable[keras.Optimizer]) -> Iterator[None]:
 def _summing_apply(optimizer: keras.Optimizer, apply: Callable[..., Any]) -> Callable[..., Any]:
     @unconverted
     def summing(grads: Any, trainable_variables: Any = None, **more: Any) -> Any:
-        if wrappers.gradients_are_summed() or tf.distribute.in_cross_replica_context() or not len(grads):
+        if wrappers.gradients_are_summed(optimizer) or tf.distribute.in_cross_replica_context() or not len(grads):
             return apply(grads, trainable_variables, **more)
         if keras.config.dtype_policy().compute_dtype == "float16" and not scales_by_itself(optimizer):
             notices.warning(
@@ -108,16 +109,21 @@ def _update(
     skips_overflow: bool = False,
 ) -> None:
     """Outside the replicas, since only there may a branch hold an update."""
-    scaling = scaling_of(optimizer)
+    scaling, family = scaling_of(optimizer), with_inner_optimizers(optimizer)
+    if any(map(_needs_dense_gradients, family)):
+        gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
 
     def in_replica(gradients: Gradients) -> None:
-        apply(gradients, variables)
+        # A MultiOptimizer counts the gradients against all that it was built on, frozen variables too.
+        frozen = len(upstream.trained_variables(optimizer)) - len(gradients) if is_multi_optimizer(optimizer) else 0
+        apply([*gradients, *[None] * frozen], variables)
 
     def across_replicas(strategy: tf.distribute.Strategy, gradients: Gradients, is_finite: Any) -> None:
         update = functools.partial(strategy.extended.call_for_each_replica, unconverted(in_replica), (gradients,))
         is_finite = strategy.experimental_local_results(is_finite)[0]  # All replicas have seen the same sum.
-        branches = bool(optimizer.gradient_accumulation_steps)
-        with wrappers.applying_summed_gradients(strategy, branches=branches), updating_with_kernels(optimizer):
+        inner = updating_optimizers(optimizer) if is_multi_optimizer(optimizer) else [optimizer]
+        branches = any(each.gradient_accumulation_steps for each in inner)
+        with wrappers.applying_summed_gradients(family, strategy, branches=branches), updating_with_kernels(optimizer):
             tf.cond(is_finite, update, lambda: None) if skips_overflow else update()
         if scaling is not None and is_finite is not None:
             scaling.note(is_finite)
@@ -125,3 +131,8 @@ def _update(
     checks = skips_overflow or isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     arguments = (gradients, are_finite(gradients) if checks else None)
     tf.distribute.get_replica_context().merge_call(unconverted(across_replicas), args=arguments)
+
+
+def _needs_dense_gradients(optimizer: keras.Optimizer) -> bool:
+    """For these, Keras does arithmetic that a sparse gradient does not have."""
+    return bool(optimizer.loss_scale_factor or optimizer.gradient_accumulation_steps)

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from stepkit.base.borrowing import borrowing
 from stepkit.step import upstream
 from stepkit.step.functions import unconverted
 from stepkit.step.inventory import Inventory, backing, replica_parts
@@ -84,6 +85,26 @@ class Seeder:
             # Layers that were given one seed keep drawing alike, as when an image and its mask are flipped.
             given = generator.get_config()["seed"]
             yield str(key) if given is None else given, generator
+
+
+@contextmanager
+def keeping_global_randomness() -> Iterator[None]:
+    """Whatever is seeded or drawn inside, the caller's generators then go on where they were."""
+
+    def read() -> Any:
+        return random.getstate(), np.random.get_state(), upstream.global_tensorflow_seed()
+
+    def write(state: Any) -> None:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        upstream.put_back_tensorflow_seed(state[2])
+
+    of_keras = upstream.swap_keras_generator(None)  # Each thread has its own.
+    try:
+        with borrowing("global randomness", read, write):
+            yield
+    finally:
+        upstream.swap_keras_generator(of_keras)
 
 
 class OwnRandomness:

@@ -1,7 +1,7 @@
 """Private TensorFlow and Keras names that stepkit uses. tests/test_upstream.py fails when one changes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,9 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, op_callbacks, op_def_registry
+from tensorflow.python.ops import handle_data_util
 
+from stepkit.base.borrowing import borrowing
 from stepkit.base.errors import StepkitError
 
 # Otherwise AutoGraph puts a stack trace in front of the message.
@@ -45,13 +47,12 @@ def runtime_has_started() -> bool:
 
 @contextmanager
 def op_determinism() -> Iterator[None]:
-    was_enabled = config.is_op_determinism_enabled()
-    tf.config.experimental.enable_op_determinism()
-    try:
+    def switch(on: bool) -> None:
+        config.enable_op_determinism() if on else config.disable_op_determinism()
+
+    with borrowing("op determinism", config.is_op_determinism_enabled, switch):
+        switch(True)
         yield
-    finally:
-        if not was_enabled:
-            config.disable_op_determinism()
 
 
 @contextmanager
@@ -61,11 +62,54 @@ def watching_ops(watch: Callable[[str, Any, Any, bool], Any]) -> Iterator[None]:
     def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
         return watch(tf.compat.as_str(op_type), inputs, outputs or (), graph is not None)
 
+    with _calling_back(callback):
+        yield
+
+
+@contextmanager
+def watching_traced_ops(op_types: Container[str], watch: Callable[[tf.Operation], None]) -> Iterator[None]:
+    """Calls `watch` on each such op that this thread adds to a graph, in branches and loops too."""
+
+    def callback(op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        if graph is not None and tf.compat.as_str(op_type) in op_types:
+            watch(outputs[0].op if outputs else graph.get_operations()[-1])
+
+    with _calling_back(callback):
+        yield
+
+
+@contextmanager
+def _calling_back(callback: Callable[..., Any]) -> Iterator[None]:
     op_callbacks.add_op_callback(callback)
     try:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def called_functions(graph: Any) -> list[tuple[Any, bool]]:
+    """The graphs that the ops of this one call, each with whether it is a branch or a loop, not a `tf.function`."""
+    names = {
+        function.name: not op.type.endswith("PartitionedCall")
+        for op in graph.get_operations()
+        if op.type.endswith(("PartitionedCall", "If", "While", "Case")) and not must_compile(op.node_def)
+        for value in op.node_def.attr.values()
+        for function in (value.func, *value.list.func)
+    }
+    return [(graph._get_function(name).graph, is_inner) for name, is_inner in names.items() if name]
+
+
+def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
+    """Of a variable."""
+    data = handle_data_util.get_resource_handle_data(handle)
+    return tf.TensorShape(data.shape_and_type[0].shape if data.is_set and data.shape_and_type else None)
+
+
+def enclosing_function(graph: Any) -> Any:
+    """The graph of the `tf.function` that holds this branch or loop."""
+    while graph.is_control_flow_graph:
+        graph = graph.outer_graph
+    return graph
 
 
 def must_compile(node: Any) -> bool:
@@ -112,14 +156,21 @@ def abort_cluster(message: str) -> None:
 
 
 def swap_global_randomness(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-    """Exchanges TensorFlow's global seed, the source of its op seeds and Keras's global generator.
-
-    `tf.random.set_seed` would also drop every cached kernel, restarting the random ops of traced graphs.
-    """
-    runtime = context.context()
-    before = (runtime._seed, getattr(runtime, "_rng", None), swap_keras_generator(state[2]))
-    runtime._seed, runtime._rng = state[:2]
+    """Exchanges TensorFlow's global seed, the source of its op seeds and Keras's global generator."""
+    before = (*global_tensorflow_seed(), swap_keras_generator(state[2]))
+    put_back_tensorflow_seed(state[:2])
     return before
+
+
+def global_tensorflow_seed() -> tuple[Any, Any]:
+    runtime = context.context()
+    return runtime._seed, getattr(runtime, "_rng", None)
+
+
+def put_back_tensorflow_seed(state: tuple[Any, Any]) -> None:
+    """`tf.random.set_seed` would also drop every cached kernel, restarting the random ops of traced graphs."""
+    runtime = context.context()
+    runtime._seed, runtime._rng = state
 
 
 def swap_keras_generator(generator: Any) -> Any:
@@ -190,3 +241,12 @@ def dataset_is_endless(dataset: Any) -> bool:
     inputs = dataset._inputs()
     can_cut = type(dataset).__name__ in ("_TakeDataset", "_TakeWhileDataset")
     return bool(inputs) and not can_cut and all(map(dataset_is_endless, inputs))
+
+
+def cuts_after_a_shuffle(dataset: Any, *, is_rebuilt: bool, cuts: frozenset[str] = frozenset()) -> set[str]:
+    """Which of "take" and "skip" the pipeline applies to an order that changes from pass to pass."""
+    kind = type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
+    if kind == "shuffle" and (is_rebuilt or dataset._reshuffle_each_iteration) and cuts:
+        return set(cuts)
+    cuts = frozenset() if kind == "cache" and not is_rebuilt else cuts | ({kind} & {"take", "skip"})
+    return {cut for each in dataset._inputs() for cut in cuts_after_a_shuffle(each, is_rebuilt=is_rebuilt, cuts=cuts)}

@@ -1,27 +1,29 @@
-"""Private TensorFlow and Keras functions that stepkit wraps. Outside these contexts, they act as they always do.
+"""Private TensorFlow and Keras functions that stepkit wraps, each for as long as its context is open.
 
-Most wrappers stay in place, since replicas enter and leave in their own threads, out of step with each other.
+Meanwhile they act as they always do in other threads, and on other optimizers.
 """
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common.stateless_scope import in_stateless_scope
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from tensorflow.python.framework import func_graph
-from tensorflow.python.ops import gen_array_ops, gen_nn_ops
+from tensorflow.python.ops import custom_gradient, gen_array_ops, gen_nn_ops
+
+from stepkit.base.borrowing import patched
+from stepkit.step.functions import shadowed
 
 _this_thread = threading.local()
-_applying = SimpleNamespace(summed_gradients=False)  # For all threads: an optimizer may start its own replicas.
 _keras_add_loss = keras.Layer.add_loss
 _keras_moments = keras.layers.BatchNormalization._moments
-_keras_sum_gradients = TFOptimizer._all_reduce_sum_gradients
+_custom_gradients = {
+    name: getattr(custom_gradient, name) for name in ("_graph_mode_decorator", "_eager_mode_decorator")
+}
 _image_ops = {(gen_array_ops, "mirror_pad"): gen_array_ops.mirror_pad} | {
     (gen_nn_ops, name): getattr(gen_nn_ops, name)
     for name in ("conv2d", "conv3d", "depthwise_conv2d_native", "max_pool", "max_pool3d")
@@ -29,13 +31,13 @@ _image_ops = {(gen_array_ops, "mirror_pad"): gen_array_ops.mirror_pad} | {
 
 
 @contextmanager
-def _setting(holder: Any, name: str, value: Any) -> Iterator[None]:
-    outer = getattr(holder, name, None)
-    setattr(holder, name, value)
+def _in_this_thread(name: str, value: Any) -> Iterator[None]:
+    outer = getattr(_this_thread, name, None)
+    setattr(_this_thread, name, value)
     try:
         yield
     finally:
-        setattr(holder, name, outer)
+        setattr(_this_thread, name, outer)
 
 
 @functools.wraps(_keras_add_loss)
@@ -49,8 +51,7 @@ def _add_loss(layer: Any, loss: Any) -> None:
 @contextmanager
 def collecting_added_losses() -> Iterator[list[tuple[Any, Any]]]:
     """Gathers each (layer, term) added in this thread: `layer.losses` only holds those of the last call."""
-    keras.Layer.add_loss = _add_loss
-    with _setting(_this_thread, "terms", []):
+    with patched(keras.Layer, "add_loss", _add_loss), _in_this_thread("terms", []):
         yield _this_thread.terms
 
 
@@ -62,8 +63,8 @@ def _moments(layer: Any, inputs: Any, mask: Any) -> Any:
 @contextmanager
 def computing_moments_with(moments: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     """BatchNorm takes its mean and variance from `moments(layer, inputs, mask)` in this thread, unless it has one."""
-    keras.layers.BatchNormalization._moments = _moments
-    with _setting(_this_thread, "moments", getattr(_this_thread, "moments", None) or moments):
+    outermost = getattr(_this_thread, "moments", None) or moments
+    with patched(keras.layers.BatchNormalization, "_moments", _moments), _in_this_thread("moments", outermost):
         yield
 
 
@@ -76,28 +77,47 @@ def _image_op(op: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> 
     return op(input, *args, **kwargs) if caller is None else caller(lambda x: op(x, *args, **kwargs), input)
 
 
-def calling_image_ops_with(caller: Callable[[Callable[[Any], Any], Any], Any]) -> AbstractContextManager[None]:
+@contextmanager
+def calling_image_ops_with(caller: Callable[[Callable[[Any], Any], Any], Any]) -> Iterator[None]:
     """Convolutions, max-pooling and reflect padding become `caller(op, images)` in this thread."""
-    for (module, name), op in _image_ops.items():
-        setattr(module, name, functools.partial(_image_op, op))
-    return _setting(_this_thread, "image_op_caller", caller)
+    with _in_this_thread("image_op_caller", caller), ExitStack() as stack:
+        for (module, name), op in _image_ops.items():
+            stack.enter_context(patched(module, name, functools.partial(_image_op, op)))
+        yield
 
 
-def _sum_gradients(optimizer: Any, pairs: Any) -> Any:
-    return pairs if gradients_are_summed() else _keras_sum_gradients(optimizer, pairs)
-
-
-def gradients_are_summed() -> bool:
-    return bool(_applying.summed_gradients)
+def _with_custom_gradient(decorator: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+    wrap = getattr(_this_thread, "recomputed", None)
+    is_recomputed = getattr(function, "__qualname__", "").startswith("recompute_grad.")
+    return decorator(wrap(function) if wrap and is_recomputed else function, args, kwargs)
 
 
 @contextmanager
-def applying_summed_gradients(strategy: tf.distribute.Strategy, *, branches: bool) -> Iterator[None]:
-    """No optimizer sums over replicas meanwhile. One that `branches` updates each replica's copy on its own."""
-    TFOptimizer._all_reduce_sum_gradients = _sum_gradients
-    with _setting(_applying, "summed_gradients", True), ExitStack() as stack:
-        if branches:
-            stack.enter_context(_setting(strategy.extended, "_use_merge_call", lambda: False))
+def wrapping_recomputed(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """In this thread `tf.recompute_grad` runs `wrap(function)`, where both return (result, gradient function).
+
+    It acts when such a function is called, since it may have been decorated long before.
+    """
+    with _in_this_thread("recomputed", wrap), ExitStack() as stack:
+        for name, decorator in _custom_gradients.items():
+            stack.enter_context(patched(custom_gradient, name, functools.partial(_with_custom_gradient, decorator)))
+        yield
+
+
+def gradients_are_summed(optimizer: keras.Optimizer) -> bool:
+    return "_all_reduce_sum_gradients" in vars(optimizer)
+
+
+@contextmanager
+def applying_summed_gradients(
+    optimizers: Iterable[keras.Optimizer], strategy: tf.distribute.Strategy, *, branches: bool
+) -> Iterator[None]:
+    """These do not sum over replicas meanwhile. One that `branches` updates each replica's copy on its own."""
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(shadowed(optimizer, {"_all_reduce_sum_gradients": lambda pairs: pairs}))
+        if branches and tf.distribute.has_strategy():
+            stack.enter_context(shadowed(strategy.extended, {"_use_merge_call": lambda: False}))
         yield
 
 
@@ -111,5 +131,5 @@ def noting_traces() -> Iterator[list[str]]:
         names.append(name)
         construct(graph, name, *args, **kwargs)
 
-    with _setting(func_graph.FuncGraph, "__init__", noting):
+    with patched(func_graph.FuncGraph, "__init__", noting):
         yield names

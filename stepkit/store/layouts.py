@@ -5,6 +5,7 @@ from typing import TypedDict
 from stepkit.base.errors import StepkitError
 from stepkit.step import upstream
 from stepkit.step.inventory import Inventory, Owner, backing
+from stepkit.step.nested_optimizers import updating_optimizers
 
 
 class Layout(TypedDict):
@@ -16,7 +17,7 @@ def optimizer_layouts(inventory: Inventory) -> dict[Owner, Layout]:
     paths = {id(variable): str(key) for key, variable in reversed(inventory.variables.items())}
     return {
         key.owner: Layout(
-            rule=type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
+            rule="+".join(type(each).__name__ for each in updating_optimizers(optimizer)),
             trains=[paths.get(id(backing(each)), "") for each in upstream.trained_variables(optimizer)],
         )
         for key, optimizer in inventory.optimizers.items()
@@ -25,7 +26,7 @@ def optimizer_layouts(inventory: Inventory) -> dict[Owner, Layout]:
 
 def check_layout(name: str, own: Layout, saved: Layout, where: str) -> None:
     fix = "Put that back, or let it start fresh: --restore models."
-    if own["rule"] != saved["rule"]:
+    if own["rule"] != saved["rule"] and own["rule"] and saved["rule"]:  # A MultiOptimizer may make its own late.
         raise StepkitError(f"'{name}' is {own['rule']}, but the one in {where} is {saved['rule']}. {fix}")
     if own["trains"] != saved["trains"] and sorted(own["trains"]) == sorted(saved["trains"]):
         raise StepkitError(f"'{name}' is given its variables in another order than the one in {where} was. {fix}")

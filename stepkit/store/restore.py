@@ -41,6 +41,7 @@ class Restore:
         self._needs_same_parts = needs_same_parts
         self._new_rates = new_rates
         self._settled: dict[Key, tf.Variable] = {}
+        self._sources: dict[Any, Key] = {}  # For each variable, the saved one that it takes.
         self._left_fresh: set[Owner] = set()
         self._first_owners: set[Owner] | None = None
 
@@ -49,6 +50,7 @@ class Restore:
         self._check_optimizers()
         fresh = {key: each for key, each in self._inventory.variables.items() if self._settled.get(key) is not each}
         found = {key: parts for key, each in fresh.items() if (parts := self._checked(key, each)) is not None}
+        self._refuse_clashes(fresh | self._inventory.aliases())
         tables = {
             Key(owner, key.path): table
             for owner in self._inventory.owners
@@ -63,6 +65,9 @@ class Restore:
         if self._first_owners is None:
             self._first_owners = set(self._inventory.owners)
         return refresh_copies(self._inventory, set(found)) or tables_changed
+
+    def trainable_flags(self) -> dict[str, bool]:
+        return self._checkpoint.progress.get("trainable", {}) if self._continues_run else {}
 
     def leave_fresh(self, owners: set[Owner]) -> None:
         self._left_fresh |= owners
@@ -96,6 +101,18 @@ class Restore:
             source = self._source(owner)
             if source in self._checkpoint.optimizers:
                 check_layout(owner.name, layout, self._checkpoint.optimizers[source], self.where)
+
+    def _refuse_clashes(self, variables: dict[Key, tf.Variable]) -> None:
+        saved = self._checkpoint.values
+        for key, variable in variables.items():
+            if (owner := self._source(key.owner)) is None or (source := Key(owner, key.path)) not in saved:
+                continue
+            first = self._sources.setdefault(variable.ref(), source)
+            if not _are_equal(saved[first], saved[source]):
+                raise StepkitError(
+                    f"{self.where} holds different values for {first} and {source}, which are now one variable. "
+                    "Name only the one to take in --restore, or build them apart again."
+                )
 
     def _source(self, owner: Owner) -> Owner | None:
         if owner in self._left_fresh:
@@ -148,6 +165,11 @@ def _is_rate(key: Key) -> bool:
 def _is_optional(key: Key) -> bool:
     """Either side may lack it: a schedule is no variable, and only float16 has a loss scale."""
     return _is_rate(key) or (key.owner.kind == "optimizers" and key.path.startswith(loss_scale.ATTRIBUTE))
+
+
+def _are_equal(first: list[tf.Tensor], second: list[tf.Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(one is other or tf.io.serialize_tensor(one) == tf.io.serialize_tensor(other) for one, other in pairs)
 
 
 def _describe(value: Any) -> str:

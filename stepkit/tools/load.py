@@ -1,27 +1,26 @@
 """`stepkit.load`."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any, Literal
 
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.recipe import Recipe, make_part
+from stepkit.base.recipe import Recipe
 from stepkit.base.selection import parse_selection
 from stepkit.data.specs import blank_batch, decode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.changes import source_digest
 from stepkit.driver.progress import Progress
 from stepkit.driver.restoring import build_and_restore
+from stepkit.driver.start import build_step
 from stepkit.driver.trainee import Trainee
 from stepkit.plans.task import Setup
+from stepkit.step.averaging import assign_averages
 from stepkit.step.inventory import Inventory
 from stepkit.step.numerics import computing_with
-from stepkit.step.origin import Origin, note_origin
-from stepkit.step.randomness import OwnRandomness
-from stepkit.step.record import record_of
-from stepkit.step.train_step import Provisions, providing
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.config import with_recorded
 from stepkit.store.folder import RECIPE_COPY, glance_at_facts, is_run, read_facts
@@ -43,20 +42,26 @@ class Loaded:
         return self.trainee.record.step
 
 
-def load(run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Recipe | None = None) -> Any:
+def load(
+    run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Recipe | None = None, averaged: bool = False
+) -> Any:
     """The step of a run, or of one checkpoint folder, with all its state. It needs no data.
 
     It imports the run's recipe, and so runs its code, unless `recipe` is given, as it must be for a run
     that was started from Python. It builds in the current scope, and leaves the global seeds alone.
     """
-    return load_with_recipe(run, which, recipe).step
+    loaded = load_with_recipe(run, which, recipe)
+    if averaged:
+        assign_averages(loaded.trainee.inventory)
+    return loaded.step
 
 
 def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) -> Loaded:
     where, checkpoint = _choose(Path(run).expanduser(), which)
     progress = Progress.from_json(checkpoint.progress)
-    with OwnRandomness(progress.seed, "load"), computing_with(progress.precision):
-        recipe = recipe or _recipe_of(where.resolve().parents[1], progress.recipe_sha256, run)
+    run_dir = _run_holding(where)
+    with computing_with(progress.precision):
+        recipe = recipe or _recipe_of(run_dir, progress.recipe_sha256, run)
         recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config))
         trainee = _trainee(recipe, progress)
         restore = Restore(
@@ -69,7 +74,7 @@ def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) 
         )
         epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
         build_and_restore(trainee, restore, epoch, epoch_has_begun=True)
-    options = glance_at_facts(where.resolve().parents[1]).get("options", {})
+    options = glance_at_facts(run_dir).get("options", {})
     return Loaded(trainee, recipe, progress.seed, progress.iteration, options.get("eval_steps"))
 
 
@@ -87,6 +92,12 @@ def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
     return best, checkpoint if best == where else read_whole(best)
 
 
+def _run_holding(checkpoint: Path) -> Path:
+    """The path as it was given comes first, since `checkpoints` or the checkpoint may be a link to another disk."""
+    as_given = Path(os.path.abspath(checkpoint)).parent.parent  # noqa: PTH100
+    return as_given if is_run(as_given) else checkpoint.resolve().parent.parent
+
+
 def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
     """The code that wrote the checkpoint. The original comes first, since it can find the files beside it."""
     recorded = read_facts(run_dir)["recipe"] if is_run(run_dir) else None
@@ -99,9 +110,7 @@ def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
 
 
 def _trainee(recipe: Recipe, progress: Progress) -> Trainee:
-    with providing(Provisions(progress.total_steps)):
-        record = record_of(make_part(recipe, "step"))
-    note_origin(record.step, Origin(progress.seed, progress.precision, progress.plan == "eager"))
+    record = build_step(recipe, tf.distribute.get_strategy(), progress)
     setup = Setup(Inventory(record), tf.distribute.get_strategy(), progress.seed, syncs_batch_norm=False)
     specs = {task: list(map(decode_spec, known)) for task, known in progress.specs.items()}
     # The graph plan only traces from the specs. The eager plan runs a step on zeros, and undoes it.

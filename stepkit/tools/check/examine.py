@@ -155,10 +155,10 @@ def _on_two_replicas(found: Examination, subject: Subject, epochs: list[int]) ->
 
 @contextmanager
 def _warnings_into(found: Examination) -> Iterator[None]:
-    """Those that a run would give. A filter stays in place while a run has its own handlers."""
+    """Those of a run, unless a check tells more. A filter stays in place while a run has its own handlers."""
 
     def note(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
+        if record.levelno >= logging.WARNING and not hasattr(record, "has_check"):
             found.findings.append(warning("runs", record.getMessage()))
         return True
 

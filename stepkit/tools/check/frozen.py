@@ -2,8 +2,6 @@
 
 import hashlib
 import numbers
-import pickle
-import random
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,8 +11,8 @@ import tensorflow as tf
 
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.traced import TracedStep
+from stepkit.step.python_draws import PythonDraws
 from stepkit.step.settings import Settings
-from stepkit.step.walk import walk
 from stepkit.tools.check.findings import Finding, fault, some_of
 
 _ONCE = "Python runs only while the step is traced, so every step gets the same value."
@@ -65,23 +63,11 @@ def _digest(node: Any) -> bytes:
 
 def _retrace(plan: GraphPlan) -> _Retrace:
     step = plan.task.record.step
-    settings, states = Settings(step), _generator_states(step)
+    settings, draws = Settings(step), PythonDraws(step)
     graph = contents_of(TracedStep(plan.task, plan.first_trace().spec))
     changes = Settings(step).changed_since(settings)
     return _Retrace(
         graph,
         [name for name, value in changes.items() if isinstance(value, numbers.Number | np.ndarray)],
-        [name for name, state in _generator_states(step).items() if states.get(name, state) != state],
+        draws.used(),
     )
-
-
-def _generator_states(step: Any) -> dict[str, Any]:
-    states = {"Python's random module": hash(random.getstate()), "NumPy's np.random": _state_of(np.random)}
-    own = (np.random.Generator, np.random.RandomState, random.Random)
-    return states | {
-        f"the Python generator {'.'.join(path)}": _state_of(each) for path, each in walk(step) if isinstance(each, own)
-    }
-
-
-def _state_of(generator: Any) -> int:
-    return hash(pickle.dumps(generator.get_state() if generator is np.random else generator))
