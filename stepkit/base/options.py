@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from tyro.conf import arg
+from tyro.constructors import PrimitiveConstructorSpec
 
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
 from stepkit.base.limits import MAX_COUNT, MAX_THREADS, MAX_WAIT_DAYS, check_devices, check_path
@@ -23,6 +24,17 @@ BatchNormMode = Literal["synced", "local"]
 _Count = Annotated[int | None, arg(metavar="INT")]
 _Path = Annotated[str | Path | None, arg(metavar="PATH")]
 _Interval = Annotated[int | str | None, arg(metavar="STEPS|TIME")]
+# Text in a flag. From Python also a strategy, whose type would import TensorFlow.
+_Devices = Annotated[
+    Any,
+    PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="STR",
+        instance_from_str=lambda words: words[0],
+        is_instance=lambda value: True,
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
 
 _LEAST = {
     "epochs": 0,
@@ -54,7 +66,7 @@ class Options:
     # Folder for checkpoints and records. A run that is already there is continued.
     run_dir: _Path = None
     # auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
-    devices: Any = "auto"
+    devices: _Devices = "auto"
     # auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
     plan: PlanName = "auto"
     # CPU threads inside one op. Default: half the cores, or what the run started with.

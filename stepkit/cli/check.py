@@ -1,11 +1,11 @@
 """`stepkit check RECIPE`."""
 
-import argparse
 import contextlib
 import json
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console
@@ -14,27 +14,36 @@ from rich.text import Text
 
 from stepkit.base.options import override
 from stepkit.cli import exits
-from stepkit.cli.flags import parse_flags
+from stepkit.cli.config_file import field_names
+from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
+from stepkit.cli.parsing import RecipeName, Switch, first_operand, parse_command
 from stepkit.cli.startup import import_tensorflow
 from stepkit.report import text
 from stepkit.tools.recipe_files import find_recipe, import_recipe
 
-_DESCRIPTION = "Look for silent faults in a recipe's step, on the CPU. Its other flags work as for train."
+_PROG = "stepkit check"
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red", "skipped": "dim"}
 _INDENT = 9
 
 
+@dataclass(frozen=True)
+class Flags:
+    """Look for silent faults in a recipe's step, on the CPU. Its other flags work as for train."""
+
+    # a Python file, or a shipped recipe
+    recipe: RecipeName
+    # print JSON instead of lines
+    json: Switch = False
+
+
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="stepkit check", description=_DESCRIPTION, allow_abbrev=False)
-    parser.add_argument("recipe", metavar="RECIPE", help="a Python file, or a shipped recipe")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of lines")
-    asked, others = parser.parse_known_args(arguments)
-    source = find_recipe(asked.recipe)
+    source = find_recipe(first_operand(Flags, arguments, prog=_PROG))
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # A GPU may be busy with a run.
     with contextlib.redirect_stdout(sys.stderr):  # What the recipe prints must not spoil the JSON.
         import_tensorflow()
         recipe = import_recipe(source)
-    changes, config = parse_flags(others, recipe.options, recipe.config, prog="stepkit check", description=_DESCRIPTION)
+    asked, others = parse_command(Flags, arguments, field_names(recipe.config), prog=_PROG, also=TRAIN_FLAGS)
+    changes, config = parse_flags(others, recipe.options, recipe.config, prog=_PROG, description="")
     from stepkit.store.config import as_json
     from stepkit.tools.check.verdict import check
     from stepkit.tools.setting import Setting

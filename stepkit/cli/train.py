@@ -7,7 +7,9 @@ from pathlib import Path
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.options import Options
 from stepkit.cli import exits
-from stepkit.cli.flags import parse_flags
+from stepkit.cli.clashes import explain_clashes
+from stepkit.cli.config_file import field_names
+from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
 from stepkit.cli.startup import import_tensorflow
 from stepkit.tools.recipe_files import find_recipe, import_recipe, shipped_recipes
 
@@ -34,6 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     from stepkit.driver.train import train_with
 
     recipe = import_recipe(source)
+    explain_clashes(TRAIN_FLAGS, field_names(recipe.config))
     defaults = dataclasses.replace(recipe.options, run_dir=recipe.options.run_dir or Path("runs", source.stem))
     changes, config = parse_flags(
         arguments[1:], defaults, recipe.config, prog=f"stepkit train {arguments[0]}", description=_DESCRIPTION

@@ -1,0 +1,125 @@
+"""The one way in which flags are parsed: tyro makes them of a dataclass's fields, and their help of its comments."""
+
+import copy
+import dataclasses
+import io
+import re
+import sys
+import typing
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import redirect_stderr
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from stepkit.base.errors import StepkitError, readable, shown, suggestion
+from stepkit.base.limits import MAX_DIGITS
+from stepkit.cli.clashes import explain_clashes, flag_of, is_yielded
+
+Flags = TypeVar("Flags")
+Switch = tyro.conf.FlagCreatePairsOff[bool]  # A flag with no --no- form.
+RecipeName = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="RECIPE")]
+
+_LONG_NUMBER = re.compile(rf"(--[\w.-]+=)?[-+]?[\d_]{{{MAX_DIGITS + 1},}}(\.\d*)?")
+
+
+def parse_all(kind: type[Flags], arguments: Sequence[str], *, prog: str, abbreviated: bool = False) -> Flags:
+    """For a command that has only its own flags. With `abbreviated`, the start of a flag will do."""
+    spellings = [kind, _respelled(kind, _abbreviations(kind))] if abbreviated else [kind]
+    parsed, unknown = parse_with_tyro(spellings, arguments, prog=prog)
+    refuse_unknown(unknown, map(flag_of, _flag_names(kind)), prog)
+    return parsed
+
+
+def parse_command(
+    kind: type[Flags], arguments: Sequence[str], fields: Collection[str], *, prog: str, also: Sequence[str] = ()
+) -> tuple[Flags, list[str]]:
+    """A command's own flags beside a config with these fields, and the arguments that are left for the recipe.
+
+    `also` names the flags of stepkit's that may be among those.
+    """
+    explain_clashes([*_flag_names(kind), *also], fields)
+    return parse_with_tyro(spellings_beside(kind, fields), arguments, prog=prog)
+
+
+def first_operand(kind: type[Any], arguments: Sequence[str], *, prog: str) -> str:
+    """The RECIPE or RUN. It comes before the flags can be judged, since its config may take some of their names."""
+    try:
+        parsed, _ = _parse_quietly(kind, arguments, return_unknown_args=True)
+    except SystemExit as stop:
+        if stop.code and arguments and not arguments[0].startswith("-"):
+            return arguments[0]
+        parsed, _ = parse_command(kind, arguments, (), prog=prog)
+    return str(getattr(parsed, dataclasses.fields(kind)[0].name))
+
+
+def parse_with_tyro(spellings: Sequence[Any], arguments: Sequence[str], *, prog: str, **settings: Any) -> Any:
+    """The values and the unknown arguments. The last of the `spellings` parses, and the first is in the help."""
+    for each in filter(_LONG_NUMBER.fullmatch, arguments):
+        raise StepkitError(f"{shown(each)} has more than {MAX_DIGITS} digits. Give a smaller number.")
+    settings |= {"prog": readable(prog), "return_unknown_args": True}
+    try:
+        return _parse_quietly(spellings[-1], arguments, **settings)
+    except SystemExit:
+        # Once more, aloud. tyro quotes a wrong value as it is, however long it is and whatever it holds.
+        for spelling in spellings:
+            tyro.cli(spelling, args=list(map(readable, arguments)), **settings)
+    raise StepkitError(f"A flag's value is too long, or holds a control character. For what fits: {prog} --help")
+
+
+def _parse_quietly(kind: Any, arguments: Sequence[str], **settings: Any) -> Any:
+    with redirect_stderr(io.StringIO()) as said:  # tyro prints a wrong value despite console_outputs.
+        parsed = tyro.cli(kind, args=arguments, console_outputs=False, **settings)
+    sys.stderr.write(said.getvalue())
+    return parsed
+
+
+def refuse_unknown(unknown: Sequence[str], flags: Iterable[str], prog: str) -> None:
+    if not unknown:
+        return
+    word = next((each for each in unknown if each.startswith("--")), None)
+    if word is None:
+        raise StepkitError(f"{shown(unknown[0])} belongs to no flag. For all of them: {prog} --help")
+    flag = word.partition("=")[0].replace("_", "-")
+    raise StepkitError(f"There is no flag {flag}.{suggestion(flag, flags)} For all of them: {prog} --help")
+
+
+def spellings_beside(kind: type[Any], fields: Collection[str]) -> list[Any]:
+    """`kind` with `--options.NAME` for the flags that the config's `fields` take, and then for all its flags."""
+    names = {name: f"options.{name}" for name in _flag_names(kind)}
+    renamed = {name: tyro.conf.arg(name=long) for name, long in names.items() if is_yielded(name, fields)}
+    aliased = {name: tyro.conf.arg(aliases=[flag_of(long)]) for name, long in names.items()}
+    # A nested field that is called options has flags of that form itself.
+    return [_respelled(kind, renamed), _respelled(kind, renamed if "options" in fields else aliased | renamed)]
+
+
+def _respelled(kind: type[Any], changes: dict[str, Any]) -> Any:
+    """A subclass whose fields have these annotations too."""
+
+    class Respelled(kind):  # type: ignore[misc]  # Written out, since tyro finds no comments for a generated class.
+        __doc__ = kind.__doc__
+
+        def __post_init__(self) -> None:
+            """The values are checked once those of the flags and the file are put together."""
+
+    hints = typing.get_type_hints(kind, include_extras=True)
+    Respelled.__annotations__ = {name: Annotated[hints[name], change] for name, change in changes.items()}
+    for field in dataclasses.fields(kind):
+        if field.name in changes:
+            setattr(Respelled, field.name, copy.copy(field))
+    return dataclasses.dataclass(frozen=True)(Respelled)
+
+
+def _abbreviations(kind: type[Any]) -> dict[str, Any]:
+    starts = {
+        name: [flag_of(name)[:end] for end in range(3, len(flag_of(name.rstrip("_"))))] for name in _flag_names(kind)
+    }
+    return {name: tyro.conf.arg(aliases=each) for name, each in starts.items()}
+
+
+def _flag_names(kind: type[Any]) -> list[str]:
+    """Operands have no default."""
+    missing = dataclasses.MISSING
+    return [
+        each.name for each in dataclasses.fields(kind) if (each.default, each.default_factory) != (missing, missing)
+    ]
