@@ -313,7 +313,6 @@ class Clashing:
         (lambda: fit(Recorder, DATA, threads=7), "already started with 1"),
         (lambda: stepkit.train(Recorder), "stepkit.Recipe"),
         (lambda: Recipe(Line(), DATA), "Pass the class"),
-        (lambda: Recipe(Line, DATA, config=Clashing()), "'seed' collides"),
         (lambda: Recipe(Line, DATA, config=Clashing), "Pass an instance"),
         (lambda: Recipe(Line, DATA, hooks=print), "list of functions"),
         (lambda: Recipe(Line, DATA, hooks=[lambda epoch: None]), r"f\(step, epoch\)"),

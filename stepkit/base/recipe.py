@@ -1,6 +1,5 @@
 """Everything that defines a training job."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import Any
 
 from stepkit.base.epoch import Hook, Logger
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.base.options import OPTION_NAMES, Options
+from stepkit.base.options import Options
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,6 @@ class Recipe:
         if isinstance(self.config, type):
             name = self.config.__name__
             raise StepkitError(f"The recipe's config is the class {name}. Pass an instance: config={name}().")
-        if not dataclasses.is_dataclass(self.config):
-            return
-        for name in (each.name for each in dataclasses.fields(self.config)):
-            if name in (*OPTION_NAMES, "config", "help", "no_deterministic", "no_fresh", "no_allow_changes"):
-                raise StepkitError(
-                    f"The config's field '{name}' collides with stepkit's own --{name.replace('_', '-')}. "
-                    "Rename the field, or set the option in the recipe's options=stepkit.Options(...)."
-                )
 
     def _check_callables(self, name: str, *arguments: str) -> None:
         given = getattr(self, name)
