@@ -6,7 +6,7 @@ import io
 import re
 import sys
 import typing
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import redirect_stderr
 from typing import Annotated, Any, TypeVar
 
@@ -27,7 +27,7 @@ def parse_all(kind: type[Flags], arguments: Sequence[str], *, prog: str, abbrevi
     """For a command that has only its own flags. With `abbreviated`, the start of a flag will do."""
     spellings = [kind, _respelled(kind, _abbreviations(kind))] if abbreviated else [kind]
     parsed, unknown = parse_with_tyro(spellings, arguments, prog=prog)
-    refuse_unknown(unknown, map(flag_of, _flag_names(kind)), prog)
+    refuse_unknown(unknown, [flag_of(name) for name in _flag_names(kind)], prog)
     return parsed
 
 
@@ -74,13 +74,18 @@ def _parse_quietly(kind: Any, arguments: Sequence[str], **settings: Any) -> Any:
     return parsed
 
 
-def refuse_unknown(unknown: Sequence[str], flags: Iterable[str], prog: str) -> None:
+def refuse_unknown(unknown: Sequence[str], flags: Collection[str], prog: str) -> None:
     if not unknown:
         return
     word = next((each for each in unknown if each.startswith("--")), None)
     if word is None:
         raise StepkitError(f"{shown(unknown[0])} belongs to no flag. For all of them: {prog} --help")
     flag = word.partition("=")[0].replace("_", "-")
+    if flag in flags:  # As beside a field that is one of several dataclasses.
+        raise StepkitError(
+            f"{flag} is out of place. A choice such as optimizer:adam stands after the other flags and before "
+            f"its own. For all of them: {prog} --help"
+        )
     raise StepkitError(f"There is no flag {flag}.{suggestion(flag, flags)} For all of them: {prog} --help")
 
 
