@@ -1,6 +1,7 @@
 """Writes a step's models, with their averaged or their raw weights, as files that need no stepkit."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -83,7 +84,8 @@ def _write(layer: keras.Layer, target: Path, as_saved_model: bool) -> None:
         except _KERAS_REFUSALS as error:
             fix = "Give it a keras.Input" if as_saved_model else "Give it a get_config, or try --format saved_model"
             fix = fix if isinstance(layer, keras.Model) else "Put it in a keras.Model that has a keras.Input"
-            raise _NotExportable(f"{' '.join(str(error).split())[:200]} {fix}.") from None
+            words = re.sub(r"\x1b\[\d+m", "", str(error)).split()  # Keras sets a part of its message in bold.
+            raise _NotExportable(f"{' '.join(words)[:200]} {fix}.") from None
     own = {type(each).__name__ for each in upstream.sublayers(layer) if _is_users(each)}
     if own and not as_saved_model:
         notices.warning(
