@@ -98,3 +98,8 @@ def test_every_error_is_short_and_printable_and_keeps_its_cause_and_fix():
 
 def test_eval_refuses_too_many_devices(capsys):
     assert main(["eval", "run", "--devices", "cpu:10000"]) == 2 and "at most cpu:128" in capsys.readouterr().err
+
+
+def test_a_name_too_long_for_the_disk(capsys):
+    for command in ("train", "check", "bench"):
+        assert main([command, "a" * 400]) == 2 and "too long" in capsys.readouterr().err

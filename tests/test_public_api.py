@@ -29,6 +29,7 @@ SIGNATURES = {
     "Stop": "(reason='a hook asked to stop')",
     "TrainStep": "()",
     "Weighted": "(values, weights)",
+    "averaged": "(step)",
     "endless": "(source, seed)",
     "evaluate": "(step, data, steps=None)",
     "gather": "(x)",
@@ -36,7 +37,7 @@ SIGNATURES = {
         "(name, batch_size, *, split='train', labels=False, size=None, channels=None, classes=None, holdout=0.0, "
         "drop_remainder=False)"
     ),
-    "load": "(run, which='last', *, recipe=None)",
+    "load": "(run, which='last', *, recipe=None, averaged=False)",
     "minimize": "(forward, batch, updates, *, micro_batches=1)",
     "predict": "(step, data, steps=None)",
     "share": "(x)",
@@ -52,7 +53,7 @@ FLAGS = {
     "bench": "plan devices precision threads batch-size rounds seconds json profile",
     "eval": "which best steps devices json data",
     "predict": "which best steps devices out data",
-    "export": "which best out format",
+    "export": "which best out format raw",
     "show": "json",
     "new": "from",
 }

@@ -40,6 +40,12 @@ def check_path(name: str, path: str | os.PathLike[str]) -> None:
             f"{name} is {shown(text)}, which holds a control character. Between double quotes a backslash starts "
             "one, as \\t does a tab. Write the path with forward slashes, or in TOML between single quotes."
         )
+    check_path_length(name, text)
+
+
+def check_path_length(name: str, path: str | os.PathLike[str]) -> None:
+    """All that is asked of a path to read from, since what is on the disk must open whatever it is called."""
+    text = os.fsdecode(path)
     encoded = text.encode(errors="replace")
     if len(encoded) > _MAX_PATH_BYTES or max(map(len, encoded.split(b"/"))) > _MAX_NAME_BYTES:
         raise StepkitError(

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from stepkit.base.errors import StepkitError, readable, shown, suggestion
-from stepkit.base.limits import MAX_DIGITS
+from stepkit.base.limits import MAX_DIGITS, check_path_length
 from stepkit.cli.clashes import explain_clashes, flag_of, is_yielded
 
 Flags = TypeVar("Flags")
@@ -44,13 +44,14 @@ def parse_command(
 
 def first_operand(kind: type[Any], arguments: Sequence[str], *, prog: str) -> str:
     """The RECIPE or RUN. It comes before the flags can be judged, since its config may take some of their names."""
+    name = dataclasses.fields(kind)[0].name
     try:
-        parsed, _ = _parse_quietly(kind, arguments, return_unknown_args=True)
+        operand = getattr(_parse_quietly(kind, arguments, return_unknown_args=True)[0], name)
     except SystemExit as stop:
-        if stop.code and arguments and not arguments[0].startswith("-"):
-            return arguments[0]
-        parsed, _ = parse_command(kind, arguments, (), prog=prog)
-    return str(getattr(parsed, dataclasses.fields(kind)[0].name))
+        may_clash = stop.code and arguments and not arguments[0].startswith("-")
+        operand = arguments[0] if may_clash else getattr(parse_command(kind, arguments, (), prog=prog)[0], name)
+    check_path_length(name.upper(), operand)
+    return str(operand)
 
 
 def parse_with_tyro(spellings: Sequence[Any], arguments: Sequence[str], *, prog: str, **settings: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stepkit.base.errors import StepkitError, listing
+from stepkit.base.limits import check_path_length
 from stepkit.base.options import Options
 from stepkit.cli import exits
 from stepkit.cli.clashes import explain_clashes
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str]) -> int:
             description = f"{_DESCRIPTION} {what} Name one to see its own flags too."
             parse_flags(["--help"], Options(), None, prog="stepkit train RECIPE", description=description)
         raise StepkitError(f"Name the recipe first: stepkit train RECIPE [FLAGS]. {what}")
+    check_path_length("RECIPE", arguments[0])
     source = find_recipe(arguments[0])
     exits.pause_on_signals()
     exits.leave_on_second_ctrl_c()
