@@ -13,6 +13,7 @@ from steps import Line, assert_same_run, fit, floats, points
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
 
 import stepkit
+from stepkit.step import cluster
 
 
 def run_all(*names):
@@ -38,6 +39,56 @@ def examples_are_gathered_and_draws_differ(worker):
     x = floats(1, 2, 3, 4, 5)
     run = fit(Coupled, [x])
     assert run.step.w.numpy() == pytest.approx(-2 * (x * x.cumsum()).mean()) and run.history[0]["gap"] > 0
+
+
+class Typed(Line):
+    def predict(self, x):
+        texts = tf.constant([[b"", b""], [b"a\0", "\N{SNOWMAN}".encode()], [b"bc", b"\xff"], [b"", b"d"]])
+        return {
+            "texts": tf.gather(texts, tf.cast(x, tf.int32)),
+            "whole": [tf.cast(80 * x, "uint8"), ~tf.cast(x, "uint64")],
+            "complex": tf.complex(x, -x),
+            "padded": tf.sequence_mask(tf.ones_like(x, "int32") * 2),  # An empty share's rows have a length of 0.
+        }
+
+
+def assert_any_dtype_comes_through(step=Typed, **options):
+    """The last batch leaves a share empty, and has no byte in its texts."""
+    step, x = fit(step, [floats(1, 2)], epochs=0, **options).step, floats(1, 2, 3, 0)
+    found, right = stepkit.predict(step, tf.data.Dataset.from_tensor_slices(x).batch(3)), Typed.predict(step, x)
+    for one, other in zip(tf.nest.flatten(found), tf.nest.flatten(right), strict=True):
+        np.testing.assert_array_equal(one, other.numpy(), strict=True)
+    assert np.signbit(found["complex"].imag).all()
+
+
+def any_dtype_is_predicted(worker):
+    assert_any_dtype_comes_through()
+
+
+def threads_stay_flat(worker):
+    count = lambda *_: {"threads": len(list(Path("/proc/self/task").iterdir()))}  # noqa: E731
+    history = fit(Line, [floats(1, 3)] * 50, epochs=3, hooks=[count]).history
+    assert history[-1]["threads"] < history[0]["threads"] + 20  # A thread for each collective op would be 200 more.
+
+
+def a_wait_counts_only_within_one_op(worker):
+    class Slow(Line):
+        def forward(self, x):
+            slept = tf.numpy_function(lambda: time.sleep(3) or np.float32(0), [], tf.float32)
+            return {"loss": self.w * x + tf.reshape(slept, [])}
+
+    fit(Line, [floats(1, 3)])  # So that neither is late for lack of a warm-up.
+    assert fit(Slow, [floats(1, 3)], peer_timeout=2).step.w.numpy() == -2
+
+
+def nccl_is_asked_for_only_if_all_have_gpus(worker):
+    """A CPU takes the hint, and uses its ring."""
+    everyone = os.environ["WITH_GPUS"] == "all"
+    cluster.own_gpus = lambda: [f"machine{worker}/0"] if everyone or worker else []
+    step = fit(Line, [floats(1, 3)]).step
+    total = tf.function(lambda: step.w.distribute_strategy.reduce("SUM", tf.ones([]), None)).get_concrete_function()
+    hints = {op.get_attr("communication_hint") for op in total.graph.get_operations() if "Collective" in op.type}
+    assert (step.w.numpy(), hints) == (-2, {b"nccl" if everyone else b"auto"})
 
 
 def an_overflow_on_one_skips_the_step_on_all(worker):

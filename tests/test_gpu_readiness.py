@@ -1,10 +1,11 @@
 """What can be told about a GPU without one."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from processes import Command
-from steps import Line, fit, floats
+from steps import Line, assert_close_weights, fit, floats
 from tagger import Tagger, batches_of, sentences
 from tensorflow.python.framework import config, kernels
 
@@ -12,7 +13,7 @@ import stepkit
 from stepkit import StepkitError
 from stepkit.driver.advice import explaining_tensorflow
 from stepkit.plans import loops
-from stepkit.step import devices
+from stepkit.step import cluster, cudnn_rnns, devices
 
 
 class Wide(Tagger):
@@ -40,12 +41,14 @@ def test_collectives_have_dtypes_and_ops_have_kernels_that_a_gpu_takes(monkeypat
 
     monkeypatch.setattr(loops, "traced", lambda *given: graphs.append(optimise(*given)) or graphs[-1])
     strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], Noting())
+    monkeypatch.setattr(strategy, "reduce", None)  # It copies to the host.
     fit(lambda: Wide(micro_batches=2), batches_of(sentences(8), 4), devices=strategy, precision="mixed_float16")
-    assert reduced == {"float32", "float64"}
+    assert reduced == {"float32", "float64", "int64"}
 
     (graph,) = (each.graph.as_graph_def() for each in graphs)
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     assert {node.op for node in nodes} >= {"IsFinite", "Unique"}
+    assert not any("TensorScatter" in node.op for node in nodes)  # A deterministic GPU leaves it to the host.
     assert {(node.op, str(dict(node.attr).get("T"))) for node in nodes if not has_gpu_kernel(node)} == set()
 
 
@@ -56,6 +59,80 @@ def has_gpu_kernel(node):
 
     registered = kernels.get_registered_kernels_for_op(node.op).kernel
     return any(each.device_type in ("GPU", "DEFAULT") and all(map(fits, each.constraint)) for each in registered)
+
+
+def test_a_nan_stays_in_its_own_logged_value(devices):
+    class Sometimes(stepkit.TrainStep):
+        def train(self, x):
+            if self.every(2):
+                return {"late": 2 * x, "bad": x * np.nan, "x": x}
+            return {"x": x, "early": 3 * x, "huge": x * np.inf}
+
+    row = fit(Sometimes, [floats(1, 3), floats(5, 7)], devices=devices).history[0]
+    np.testing.assert_equal([row[name] for name in ("x", "early", "late", "huge", "bad")], [4, 6, 12, np.inf, np.nan])
+
+
+def test_batch_norm_stays_finite_on_one_value_a_channel_or_none(monkeypatch, plan):
+    def as_cudnn(x, *more, **options):
+        y, mean, variance = kernel(x, *more, **options)
+        return y, mean, tf.where(tf.shape(x)[0] > 1, variance, np.nan)
+
+    class Normed(stepkit.TrainStep):
+        def __init__(self):
+            super().__init__()
+            self.norm = keras.layers.BatchNormalization(momentum=0.5)
+
+        def train(self, x):
+            self.norm(x[x > 0][:, None, None, None], training=True)
+
+    kernel = tf.compat.v1.nn.fused_batch_norm
+    monkeypatch.setattr(tf.compat.v1.nn, "fused_batch_norm", as_cudnn)
+    norm = fit(Normed, [floats(4, 0), floats(0, 0), floats(2, 6)], plan=plan).step.norm
+    assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == pytest.approx((3, 2.25))
+
+
+class Recurrent(stepkit.TrainStep):
+    def __init__(self, unroll=True):  # That is quicker to trace, but rules out cuDNN.
+        super().__init__()
+        ids = keras.Input([2], dtype="int64")
+        x = keras.layers.Embedding(6, 2, mask_zero=True)(ids)
+        x, state, *_ = keras.layers.LSTM(2, return_sequences=True, return_state=True, unroll=unroll)(x)
+        self.model = keras.Model(ids, keras.layers.GRU(2, unroll=unroll)(x, initial_state=state))
+        self.optimizer = keras.optimizers.SGD(1.0)
+
+    def train(self, ids):
+        forward = lambda ids: {"loss": (self.model(ids, training=True) - 1) ** 2}  # noqa: E731
+        return stepkit.minimize(forward, ids, {"loss": (self.model, self.optimizer)})
+
+
+def test_cudnns_rnns_never_get_an_empty_share(monkeypatch):
+    def as_cudnn(layer, sequences, initial_state, mask, training=False):
+        has_a_step = tf.size(sequences) > 0 if mask is None else tf.reduce_any(mask)
+        with tf.control_dependencies([tf.Assert(has_a_step, ["cuDNN refuses"])]):
+            return keras.layers.RNN.inner_loop(layer, tf.identity(sequences), initial_state, mask, training)
+
+    batches = [np.array([[1, 0]])]
+    whole = fit(Recurrent, batches, plan="eager").step.model
+    monkeypatch.setattr(cudnn_rnns, "_has_gpu", lambda: True)
+    for kind in (keras.layers.LSTM, keras.layers.GRU):
+        monkeypatch.setattr(kind, "inner_loop", as_cudnn)
+    for plan in ("graph", "eager"):
+        assert_close_weights(fit(Recurrent, batches, devices="cpu:2", plan=plan).step.model, whole)
+
+
+def test_nccl_needs_a_gpu_of_its_own_for_every_replica(monkeypatch):
+    gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(2)]
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: gpus)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus[1:])
+
+    def worker(host, visible, parts=None):
+        monkeypatch.setattr(cluster.socket, "gethostname", lambda: host)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda gpu: parts)
+        return cluster.own_gpus()
+
+    others = [worker("b", ""), worker("a", "1,0"), worker("a", "3,1"), worker("b", "", parts=[1, 2]), []]
+    assert [cluster.can_use_nccl([worker("a", ""), each]) for each in others] == [True, True, False, False, False]
 
 
 def start_on_pretended_gpus(asked, right):

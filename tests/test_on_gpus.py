@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from steps import Pair, assert_close_weights, assert_same_run, fit, floats, gan_recipe, points
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
+from test_gpu_readiness import Recurrent
 from test_precision import Half
 
 import stepkit
@@ -32,6 +33,11 @@ def test_the_update_is_that_of_a_hand_written_loop(devices, micro_batches):
 def test_a_compiled_plan_trains_as_graph_does(devices, plan):
     compiled, plain = (fit(Pair, stepkit.Arrays(points(), 8), epochs=2, plan=each) for each in (plan, "graph"))
     assert_close_weights(compiled.step.encoder, plain.step.encoder)
+
+
+def test_cudnns_rnns_take_a_single_and_an_empty_share(devices):
+    found, right = (fit(lambda: Recurrent(False), [np.array([[1, 0]])], devices=each) for each in (devices, "gpu:0"))
+    assert_close_weights(found.step.model, right.step.model)
 
 
 def test_a_deterministic_run_resumes_exactly(devices):

@@ -30,10 +30,14 @@ def cluster():
 def test_the_update_is_that_of_one_device(cluster):
     workers = cluster.start(
         run_all,
+        "nccl_is_asked_for_only_if_all_have_gpus",
         "the_update_is_that_of_one_device",
+        "any_dtype_is_predicted",
         "examples_are_gathered_and_draws_differ",
         "an_overflow_on_one_skips_the_step_on_all",
         "each_loads_only_its_own_rows",
+        "threads_stay_flat",
+        WITH_GPUS="one",
     )
     for worker in workers:
         worker.ends_with(0)
@@ -42,10 +46,13 @@ def test_the_update_is_that_of_one_device(cluster):
 def test_they_agree_on_all_that_one_decides(cluster):
     workers = cluster.start(
         run_all,
+        "nccl_is_asked_for_only_if_all_have_gpus",
+        "a_wait_counts_only_within_one_op",
         "hooks_and_clocks_decide_for_all",
         "state_that_differs_resumes_exactly",
         "a_fault_on_one_is_raised_by_all",
         "a_fault_inside_the_graph_releases_the_other",
+        WITH_GPUS="all",
     )
     told, silent = (worker.ends_with(0) for worker in workers)
     assert "The training data differs between workers" in told and "Warning: " not in silent
@@ -94,7 +101,7 @@ def test_a_run_moves_from_one_machine_to_two_and_outlives_its_chief(cluster):
     assert stepkit.load("run").w.numpy() == pytest.approx(-3 * total)
 
 
-@pytest.mark.parametrize("where", ["graph", "hook"])
+@pytest.mark.parametrize("where", ["graph", "hook", "prediction"])
 def test_a_stuck_worker_ends_the_other(cluster, where):
     Path("stuck.py").write_text(
         """
@@ -110,7 +117,13 @@ class Step(stepkit.TrainStep):
     def train(self, x):
         return {"x": x + tf.py_function(lambda: stick("graph"), [], tf.float32)}
 
-recipe = stepkit.Recipe(Step, [[1.0, 2.0]], hooks=[lambda *_: {"slept": stick("hook")}])
+    def predict(self, x):
+        return x + tf.ensure_shape(tf.py_function(lambda: stick("prediction"), [], tf.float32), [])
+
+def hook(step, epoch):
+    return {"slept": stick("hook"), "x": stepkit.predict(step, [tf.ones([2])])}
+
+recipe = stepkit.Recipe(Step, [[1.0, 2.0]], hooks=[hook])
 """
     )
     arguments = ["train", Path("stuck.py").absolute(), "--peer-timeout", "6s"]

@@ -12,6 +12,7 @@ from stepkit.data.specs import Specs, with_few_rows_open
 from stepkit.data.stream import Stream
 from stepkit.plans.task import Task
 from stepkit.step.building import building_outside_the_graph
+from stepkit.step.replicas import gather, spans_workers
 from stepkit.step.train_step import refuse_every
 
 
@@ -19,11 +20,16 @@ def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool)
     """What it returns for each batch, joined along the first axis."""
     specs, strategy, found = Specs(), task.setup.strategy, list[Any]()
     task.gets_own_rows = stream.current.holds_own_rows
+    is_on_workers = spans_workers(strategy)
 
-    def call(batch: Any) -> Any:
+    def digest(outputs: Any, _: Any) -> Any:
+        return gather(_checked(task, outputs)) if is_on_workers else _checked(task, outputs)
+
+    def call(batch: Any) -> list[Any]:
+        """The batch's rows in parts. Those of one machine are joined on the host, which takes any dtype."""
         with building_outside_the_graph(task.setup.inventory):
-            outputs = task.call(batch, refuse_every, lambda outputs, _: _checked(task, outputs))
-        return tf.nest.map_structure(lambda each: strategy.gather(each, axis=0), outputs)
+            outputs = task.call(batch, refuse_every, digest)
+        return list(strategy.experimental_local_results(outputs)[: 1 if is_on_workers else None])
 
     @functools.cache
     def traced(index: int) -> Any:
@@ -35,7 +41,7 @@ def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool)
         task.reseed(len(found))
         found.append(tf.nest.map_structure(np.asarray, function(as_tensors(current.peek()))))
         stream.moved(current.skip(1))
-    return tf.nest.map_structure(functools.partial(_joined, task), *found)
+    return tf.nest.map_structure(functools.partial(_joined, task), *(part for parts in found for part in parts))
 
 
 def _checked(task: Task, outputs: Any) -> Any:
@@ -49,6 +55,7 @@ def _checked(task: Task, outputs: Any) -> Any:
 
 
 def _joined(task: Task, *parts: np.ndarray) -> np.ndarray:
+    parts = tuple(filter(len, parts)) or parts  # An empty share has no say in the shape of a row.
     if len(shapes := sorted({each.shape[1:] for each in parts})) > 1:
         raise StepkitError(
             f"{task.record.name}.predict returns rows of shape {shapes[0]} for one batch and {shapes[1]} for another. "

@@ -14,6 +14,7 @@ from stepkit.base.notices import notices
 from stepkit.plans.metrics import Metrics
 from stepkit.plans.sums import Slot, Sums, parts_of
 from stepkit.plans.variants import Answer
+from stepkit.step.cudnn_rnns import rnns_taking_empty_batches
 from stepkit.step.empty_batches import taking_empty_batches
 from stepkit.step.functions import helpers_inlined, inlined, unconverted
 from stepkit.step.fused_batch_norm import normalising_with_kernels
@@ -94,6 +95,7 @@ class Task:
             summing_first(self.setup.inventory.optimizers.values()),
             normalising_with_kernels(self.setup.inventory.layers.values() if fuses else []),
             allowing_kernels(self.setup.fused_kernels),
+            rnns_taking_empty_batches(self.setup.inventory.layers.values()),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
         ):

@@ -1,5 +1,6 @@
 """The workers that `TF_CONFIG` names, and the strategy that joins them."""
 
+import json
 import os
 import signal
 import socket
@@ -58,15 +59,45 @@ def connect(cluster: Cluster, seconds: float) -> tf.distribute.Strategy:
     if cluster.index == 0 and (absent := _absent_after(cluster.addresses[1:], seconds)):
         raise RunFailed(f"The workers did not all connect: nothing answers at {listing(absent)}. {fix}")
     upstream.limit_wait_for_cluster(cluster.spec, seconds)
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=seconds)
+    options = tf.distribute.experimental.CommunicationOptions()
     try:
         with quiet_start():
-            return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+            strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+        # Only now can the workers ask each other. The strategy reads its options anew for each op.
+        if can_use_nccl(_gpus_of_all(cluster, seconds)):
+            options.implementation = tf.distribute.experimental.CommunicationImplementation.NCCL
+        return strategy
     except tf.errors.OpError as error:
         cause = error.message.splitlines()[0]
         raise RunFailed(f"The workers {listing(cluster.addresses)} did not all connect ({cause}). {fix}") from None
     finally:
         _take_back_sigterm()
+
+
+def can_use_nccl(gpus: list[list[str]]) -> bool:
+    """Given each worker's GPUs. Unasked, TensorFlow uses a ring over gRPC. NCCL refuses two replicas on one GPU."""
+    everyones = [gpu for own in gpus for gpu in own]
+    return all(gpus) and len(set(everyones)) == len(everyones)
+
+
+def own_gpus() -> list[str]:
+    """For each logical GPU, a name of its physical one that holds across processes and machines."""
+    physical = tf.config.list_physical_devices("GPU")
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = chosen.split(",") if chosen else range(len(physical))
+    return [
+        f"{socket.gethostname()}/{names[physical.index(gpu)]}"
+        for gpu in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(gpu) or [gpu]
+    ]
+
+
+def _gpus_of_all(cluster: Cluster, seconds: float) -> list[list[str]]:
+    upstream.post(f"stepkit/gpus/{cluster.index}", json.dumps(own_gpus()))
+    answers = [upstream.fetch(f"stepkit/gpus/{index}", seconds) for index in range(len(cluster.addresses))]
+    if None in answers:
+        raise tf.errors.DeadlineExceededError(None, None, f"{cluster.addresses[answers.index(None)]} does not answer")
+    return [json.loads(each) for each in answers if each]
 
 
 def _absent_after(addresses: list[str], seconds: float) -> list[str]:

@@ -8,6 +8,9 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError
 from stepkit.step.functions import unconverted
 
+_UNEQUAL_ROWS = "The rows to gather have another shape on each replica. Pad them to one shape."
+_BYTES = [bytes([code]) for code in range(256)]
+
 
 @dataclass(frozen=True)
 class Portion:
@@ -27,6 +30,10 @@ def portion_of(strategy: tf.distribute.Strategy) -> Portion:
     ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
     local = strategy.experimental_local_results(ids)
     return Portion(int(local[0]), strategy.num_replicas_in_sync, len(local))
+
+
+def spans_workers(strategy: tf.distribute.Strategy) -> bool:
+    return portion_of(strategy).span < strategy.num_replicas_in_sync
 
 
 def portion_holding(variable: tf.Variable) -> Portion:
@@ -113,19 +120,48 @@ def _reducible(dtype: tf.DType) -> tf.DType:
     return dtype if dtype.is_complex else tf.int64
 
 
-def _gather(x: Any) -> Any:
-    context = tf.distribute.get_replica_context()
-    x = tf.convert_to_tensor(x)
+def _gather(x: Any) -> tf.Tensor:
+    if (x := tf.convert_to_tensor(x)).shape.rank == 0:
+        raise StepkitError("stepkit.gather was given a scalar, which has no rows. Give it x[None] for one a replica.")
     if x.dtype == tf.string:
-        return context.all_gather(x, axis=0)
-    if not (x.dtype.is_floating or x.dtype.is_complex):
-        return tf.cast(context.all_gather(tf.cast(x, tf.int64), axis=0), x.dtype)
-    # The gradient of all_gather assumes equal shares. That of a sum of padded shares does not.
-    replica = context.replica_id_in_sync_group
-    counts = tf.cast(sum_over_replicas(tf.one_hot(replica, replica_count()) * tf.cast(_rows(x), "float32")), "int32")
-    around = [tf.reduce_sum(counts[:replica]), tf.reduce_sum(counts[replica + 1 :])]
-    padded = tf.pad(tf.cast(x, _reducible(x.dtype)), [around, *[[0, 0]] * (x.shape.rank - 1)])
-    return tf.cast(sum_over_replicas(padded), x.dtype)
+        return _gather_strings(x)
+    if x.dtype.is_complex:
+        return tf.complex(_gather(tf.math.real(x)), _gather(tf.math.imag(x)))
+    wide = tf.float32 if x.dtype.size < 4 else _reducible(x.dtype)  # It holds the narrow types exactly.
+    return tf.cast(_gather_numbers(tf.cast(x, wide)), x.dtype)
+
+
+def _gather_strings(x: tf.Tensor) -> tf.Tensor:
+    """As their lengths and their bytes."""
+    lengths = _gather(tf.strings.length(x))
+    codes = _gather(tf.io.decode_raw(tf.strings.reduce_join(tf.reshape(x, [-1])), tf.uint8))
+    characters, count = tf.gather(tf.constant(_BYTES), tf.cast(codes, tf.int32)), tf.size(lengths)
+    owners = tf.repeat(tf.range(count), tf.reshape(lengths, [-1]))
+    strings = tf.strings.unsorted_segment_join(characters, owners, count)
+    return tf.ensure_shape(tf.reshape(strings, tf.shape(lengths)), lengths.shape)
+
+
+def _gather_numbers(x: tf.Tensor) -> tf.Tensor:
+    """As a sum of padded shares. TensorFlow's all-gather takes five dtypes, and its gradient assumes equal shares."""
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    own = tf.one_hot(replica, replica_count(), dtype=tf.int64)[:, None] * tf.shape(x, tf.int64)
+    shapes = tf.cast(sum_over_replicas(own), tf.int32)
+    sizes = tf.reduce_prod(shapes, axis=1)
+    nothing = tf.constant(-0.0 if x.dtype.is_floating else 0, x.dtype)  # To add 0.0 would turn -0.0 into it.
+    before, after = (tf.fill([tf.reduce_sum(each)], nothing) for each in (sizes[:replica], sizes[replica + 1 :]))
+    flat = sum_over_replicas(tf.concat([before, tf.reshape(x, [-1]), after], 0))
+    if not tf.executing_eagerly() and x.shape[1:].is_fully_defined():
+        return tf.reshape(flat, [tf.reduce_sum(shapes[:, 0]), *x.shape[1:]])
+    joined = tf.reshape(flat, _joined_shape(shapes))
+    return joined if tf.executing_eagerly() else tf.ensure_shape(joined, tf.TensorShape([None]) + x.shape[1:])
+
+
+def _joined_shape(shapes: tf.Tensor) -> tf.Tensor:
+    """An empty share has no say in the shape of a row: padded to its longest, it has a length of 0."""
+    rows, of_a_row = shapes[:, :1], shapes[:, 1:]
+    common = tf.reduce_max(of_a_row * tf.cast((rows > 0) | (tf.reduce_sum(rows) == 0), tf.int32), axis=0)
+    with tf.control_dependencies([tf.Assert(tf.reduce_all((of_a_row == common) | (rows == 0)), [_UNEQUAL_ROWS])]):
+        return tf.concat([tf.reduce_sum(rows, axis=0), common], axis=0)
 
 
 def _has_rows(leaf: Any) -> bool:

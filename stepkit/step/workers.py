@@ -18,6 +18,7 @@ from stepkit.base.errors import Diverged, RunFailed, StepkitError
 from stepkit.step import upstream
 from stepkit.step.cluster import Cluster
 from stepkit.step.team import Team, Value
+from stepkit.step.watchdog import watchdog_of
 
 _POLL_SECONDS = 0.5  # Between polls, Python handles signals.
 _GRACE_SECONDS = 5.0  # For the others to hear of a fault, before their collective ops are aborted.
@@ -39,6 +40,8 @@ class Workers(Team):
         self._has_ended = False  # Some worker is on its way out.
         self._is_cut_off = False
         self._round = 0
+        self._watchdog = watchdog_of(strategy)
+        self._watchdog.arm(patience, lambda: _abort(self._stuck("Another worker")))
 
     def gather(self, topic: str, value: Value) -> list[Value]:
         messages = self._exchange({"topic": topic, "value": value}, self._patience)
@@ -95,6 +98,7 @@ class Workers(Team):
             with self.explaining():
                 yield
         except BaseException as error:
+            self._watchdog.forget_wait()
             if error is self._known:
                 raise
             self._known = error
@@ -114,8 +118,7 @@ class Workers(Team):
     def _cut_off(self, message: str) -> RunFailed:
         """Gives up on the others, and releases any that wait in a collective op."""
         if not self._is_cut_off:
-            with suppress(tf.errors.OpError):
-                upstream.abort_cluster(f"<stepkit>{message}</stepkit>")
+            _abort(message)
         self._has_ended = self._is_cut_off = True
         self._known = RunFailed(message)
         return self._known
@@ -183,6 +186,11 @@ class Workers(Team):
             f"{who} has not answered for {self._patience:g} s. It is stuck, or has other batches than this one. "
             f"If it is only slow, as in a long hook, raise peer_timeout. {_RESTART}"
         )
+
+
+def _abort(message: str) -> None:
+    with suppress(tf.errors.OpError):  # Another has done so already.
+        upstream.abort_cluster(f"<stepkit>{message}</stepkit>")
 
 
 def _is_about_a_peer(error: tf.errors.OpError) -> bool:

@@ -24,7 +24,7 @@ from stepkit.step.numerics import computing_with
 from stepkit.step.origin import origin_of
 from stepkit.step.randomness import OwnRandomness
 from stepkit.step.record import record_of
-from stepkit.step.replicas import portion_of
+from stepkit.step.replicas import portion_of, spans_workers
 
 _CALL_STEPS = 16  # Not by the clock, since all workers must make the same calls.
 
@@ -63,6 +63,7 @@ def _running(step: Any, name: str, data: Any, steps: int | None) -> Iterator[tup
         stream = Stream(data, origin.seed, portion_of(strategy), for_training=False)
         if steps is None and stream.current.endless:
             raise StepkitError(f"The data to {name} is endless. Set steps to the number of batches to take.")
+        _meet_other_workers(strategy)
         yield Task(Setup(inventory, strategy, origin.seed), name, method), stream
         stream.rewind()
 
@@ -70,6 +71,12 @@ def _running(step: Any, name: str, data: Any, steps: int | None) -> Iterator[tup
 def _strategy_of(inventory: Inventory) -> tf.distribute.Strategy:
     spread = (each for each in inventory.variables.values() if isinstance(each, tf.distribute.DistributedValues))
     return next((each.distribute_strategy for each in spread), tf.distribute.get_strategy())
+
+
+def _meet_other_workers(strategy: tf.distribute.Strategy) -> None:
+    """In an op that `peer_timeout` limits. The broadcast of a task's new variables would wait without end."""
+    if spans_workers(strategy):
+        strategy.reduce("SUM", tf.zeros([]), axis=None)
 
 
 def _in_order(data: Any) -> Any:
