@@ -1,17 +1,22 @@
 """What a run writes for people, read back with the real readers."""
 
 import io
+import os
 import re
+import shutil
+import signal
+import time
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from steps import Line, fit, floats, stored_history
+from steps import Line, facts, fit, floats, stored_history
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stepkit import StepkitError
+from stepkit import EachPass, StepkitError
 from stepkit.base.quiet import without_noise
 from stepkit.report.grids import grids_of
 
@@ -92,12 +97,67 @@ def test_steps_that_are_done_again_are_recorded_once():
 
     with pytest.raises(SystemExit):
         fit(Line, DATA, epochs=3, log_every=1, loggers=[crash], run_dir="run")
+    shutil.rmtree("run/checkpoints/000000005")  # As after a kill.
     for torn in (Path("run/metrics.jsonl"), *Path("run/tensorboard").iterdir()):
         torn.write_bytes(torn.read_bytes() + b'{"epoch": 2, "itera')
     fit(Line, DATA, epochs=3, log_every=1, run_dir="run")
     assert [each.step for each in board().Scalars("loss")] == list(range(1, 10))
     assert re.findall(r"step (\d+)  loss", Path("run/log.txt").read_text()) == list("123456789")
     assert [row["epoch"] for row in stored_history("run")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_an_open_tensorboard_never_doubles_back(kept):
+    """The steps that are done again begin in the first file, or with the second."""
+    for epochs in (2, 3):
+        fit(Line, DATA, epochs=epochs, log_every=1, run_dir="run")
+    readers = [plugin_event_accumulator.EventAccumulator("run/tensorboard", {"tensors": 0}) for _ in range(2)]
+    readers[0].Reload()
+    for later in sorted(Path("run/checkpoints").iterdir())[kept:]:
+        shutil.rmtree(later)
+    fit(Line, DATA, epochs=4, log_every=1, run_dir="run")
+    for reader in readers:
+        assert [each.step for each in reader.Reload().Tensors("loss")] == list(range(1, 13))
+
+
+class Evaluating(Line):
+    evaluate = Line.forward
+
+
+@pytest.mark.parametrize("trouble", [None, "logger", "evaluation", "signal"])
+def test_a_run_that_ends_within_an_epoch_reports_its_last_validation_once(trouble):
+    logged, troubles = [], [trouble]
+
+    def log(values, iteration):
+        if iteration == 2 and troubles == ["logger"]:
+            raise ConnectionError(troubles.pop())
+        logged.append((iteration, values.get("val_loss")))
+
+    def batches(seed):
+        yield from DATA
+        if troubles == ["evaluation"]:
+            raise ConnectionError(troubles.pop())
+        while troubles == ["signal"]:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.01)
+            yield DATA[0]
+
+    def train(steps):
+        return fit(
+            Evaluating, DATA, eval_data=EachPass(batches), steps=steps, log_every=1, loggers=[log], run_dir="run"
+        )
+
+    if trouble == "signal":
+        assert train(2).status == "paused" and troubles.pop()
+    elif trouble:
+        with pytest.raises(ConnectionError):
+            train(2)
+    for steps in (2, 2, 3):
+        assert train(steps).status == facts("run")["status"] == "finished"
+    assert logged == [(1, None), (2, -2), (3, -3)]
+    assert [(each.step, each.value) for each in board().Scalars("val_loss")] == logged[1:]
+    assert [each.step for each in board().Scalars("loss")] == [1, 2, 3]
+    assert re.findall(r"step (\d+)  loss", Path("run/log.txt").read_text()) == list("123")
 
 
 START_UP = """WARNING: All log messages before absl::InitializeLog() is called are written to STDERR

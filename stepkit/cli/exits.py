@@ -1,12 +1,16 @@
 """The ways in which the command ends."""
 
+import errno
 import os
 import signal
 import socket
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
+
+from stepkit.base.signals import pause_signals
 
 DONE = 0
 FAILED = 1
@@ -36,17 +40,19 @@ def _is_plumbing(file: Path, package: Path) -> bool:
 
 
 def drop_unread_output() -> None:
-    """Python would try a closed pipe once more as it exits, and replace the exit code."""
+    """Python would try a closed pipe or terminal once more as it exits, and replace the exit code."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except BrokenPipeError:
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def pause_on_signals() -> None:
     """For the seconds before the driver listens, in which there is nothing to save."""
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    for number in pause_signals():
         signal.signal(number, lambda *_: os._exit(PAUSED))
 
 
@@ -60,9 +66,10 @@ def leave_on_second_ctrl_c() -> None:
         count = 0
         while count < 2:
             count += reader.recv(1)[0] == signal.SIGINT
-        if sys.stdout.isatty():
-            os.write(1, _SHOW_CURSOR)
-        os.write(2, b"\nLeft at once. The last checkpoint is intact.\n")
+        with suppress(OSError):  # Its reader may be gone.
+            if sys.stdout.isatty():
+                os.write(1, _SHOW_CURSOR)
+            os.write(2, b"\nLeft at once. The last checkpoint is intact.\n")
         os._exit(INTERRUPTED)
 
     threading.Thread(target=watch, daemon=True).start()

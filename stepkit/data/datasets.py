@@ -23,14 +23,17 @@ class DatasetPass(Pass):
         self.endless = upstream.dataset_is_endless(dataset)
         if isinstance(after, DatasetPass):
             self._pipe: Pipe = after._pipe
-            return
-        marked = dataset.enumerate()
-        self._pipe = Pipe(dataset.element_spec, iter(marked.repeat() if repeat else marked), None, -1)
-        self._pull()
+        else:
+            marked = dataset.enumerate()
+            self._pipe = Pipe(dataset.element_spec, iter(marked.repeat() if repeat else marked), None, -1)
+            self._pull()
+        self.fault = self._pipe.fault
+        self.fault.raise_if_any()
 
     @property
     def ended(self) -> bool:
-        return self._pipe.index != self.offset
+        has_failed_in_the_next = self.fault.error is not None and self.offset == self.length
+        return self._pipe.index != self.offset or has_failed_in_the_next
 
     def peek(self) -> Any:
         return self._pipe.batch
@@ -44,7 +47,7 @@ class DatasetPass(Pass):
     def skip(self, limit: int) -> int:
         for count in range(1, limit + 1):
             self._pull()
-            if self._pipe.index <= 0:
+            if self._pipe.index <= 0 or self.fault.error is not None:
                 return count
         return limit
 
@@ -54,8 +57,10 @@ class DatasetPass(Pass):
         return repeated(self._pipe.batch, self._pipe.spec) if is_fixed else None
 
     def _pull(self) -> None:
-        index, self._pipe.batch = next(self._pipe.iterator, (-1, self._pipe.batch))
-        self._pipe.index = int(index)
+        self._pipe.index += 1  # A batch that fails counts as one of this pass.
+        with self._pipe.fault.deferred():
+            index, self._pipe.batch = next(self._pipe.iterator, (-1, self._pipe.batch))
+            self._pipe.index = int(index)
 
 
 def repeated(batch: Any, spec: Any) -> tf.data.Dataset:

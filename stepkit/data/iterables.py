@@ -30,6 +30,7 @@ class IterablePass(Pass):
             self.length, self.endless = _length(source)
             self._batches = _batches(source, self.length)
             self._pull()
+        self.fault.raise_if_any()
 
     @property
     def ended(self) -> bool:
@@ -44,7 +45,7 @@ class IterablePass(Pass):
         shapes, taken = [each.shape for each in first], [first]
         with self._randomness:
             self._pull()
-            while len(taken) < limit and not self._ended and spec_of(self._next) == spec:
+            while len(taken) < limit and self._has_more() and spec_of(self._next) == spec:
                 arrays = _arrays(self._next)
                 if [each.shape for each in arrays] != shapes:  # Ragged batches of one spec.
                     break
@@ -55,7 +56,7 @@ class IterablePass(Pass):
     def skip(self, limit: int) -> int:
         count = 0
         with self._randomness:
-            while count < limit and not self._ended:
+            while count < limit and self._has_more():
                 self._pull()
                 count += 1
         return count
@@ -65,11 +66,15 @@ class IterablePass(Pass):
             self._batches.close()
             self._notify("on_epoch_end")
 
+    def _has_more(self) -> bool:
+        return not self._ended and self.fault.error is None
+
     def _pull(self) -> None:
-        batch = next(self._batches, _END)
-        self._ended = batch is _END
-        if not self._ended:
-            self._next = on_host(batch, copy=True)  # The source may fill the same buffer again.
+        with self.fault.deferred():
+            batch = next(self._batches, _END)
+            self._ended = batch is _END
+            if not self._ended:
+                self._next = on_host(batch, copy=True)  # The source may fill the same buffer again.
 
     def _notify(self, event: str) -> None:
         if callable(listener := getattr(self._source, event, None)):

@@ -49,6 +49,7 @@ class LoadedPass(Pass):
         super().__init__()
         self.length, self.examples = light.length, light.examples
         self.endless, self.skips_freely = light.endless, light.skips_freely
+        self.fault = light.fault
         self._light = light
         self._load = load
         self._portion = portion
@@ -61,8 +62,9 @@ class LoadedPass(Pass):
 
     def peek(self) -> Any:
         if self._loaded is None:
-            with OwnRandomness(self._seed, "load", self._light.offset, self._portion.first):
+            with self.fault.deferred(), OwnRandomness(self._seed, "load", self._light.offset, self._portion.first):
                 self._loaded = _load_own(self._light.peek(), self._on_host, self._portion)
+            self.fault.raise_if_any()
         return self._loaded
 
     def feed(self, limit: int) -> Block:

@@ -1,10 +1,11 @@
 """One pass over some data, and the two ways in which it hands batches to a graph."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepkit.data.batches import Block, Picks, spec_of
+from stepkit.data.fault import Fault
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Pipe:
     iterator: Any  # Of (index in the pass, batch).
     batch: Any  # The next one to train on.
     index: int  # Its index: 0 once the next pass has begun, and -1 if there is none.
+    fault: Fault = field(default_factory=Fault)
 
 
 class Pass(ABC):
@@ -27,6 +29,7 @@ class Pass(ABC):
 
     def __init__(self) -> None:
         self.offset = 0  # Batches used.
+        self.fault = Fault()  # `feed` and `skip` stop at one, and the stream raises it once it has moved.
 
     @property
     @abstractmethod

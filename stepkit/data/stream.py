@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ class Position:
     passes: int = 0  # Before the current one.
     offset: int = 0  # Batches used of the current one.
     ended: bool = False
-    fingerprint: str | None = None  # Of the batch found there.
+    fingerprint: str | None = None  # Of the batch found there, unless the source failed.
 
 
 class Stream:
@@ -42,12 +43,30 @@ class Stream:
 
     def upcoming(self) -> Pass:
         """The pass that holds the next batch."""
-        return self._open(self._passes + 1) if self.current.ended else self.current
+        current = self.current
+        if current.ended and current.fault.error is None:
+            with current.fault.deferred():
+                return self._open(self._passes + 1)
+        current.fault.raise_if_any()
+        return current
 
     def moved(self, batches: int) -> None:
-        self.current.offset += batches
-        if self.current.ended:
-            self.current.close()
+        """Then it raises what the source has raised meanwhile."""
+        current = self.current
+        current.offset += batches
+        if current.ended:
+            with current.fault.deferred():
+                current.close()
+        current.fault.raise_if_any()
+
+    @contextmanager
+    def holding_back_its_fault(self) -> Iterator[None]:
+        """What the source raises inside stays in `current.fault`. Any other error passes."""
+        try:
+            yield
+        except BaseException as error:
+            if error is not self.current.fault.error:
+                raise
 
     def rewind(self) -> None:
         """Back to the first batch, for the next evaluation."""
@@ -79,8 +98,11 @@ class Stream:
             )
 
     def position(self) -> Position:
-        current = self.current
-        return Position(self._passes, current.offset, current.ended, fingerprint(current.peek()))
+        current, mark = self.current, None
+        if current.fault.error is None:
+            with self.holding_back_its_fault():  # A batch that cannot be loaded must not cost the save.
+                mark = fingerprint(current.peek())
+        return Position(self._passes, current.offset, current.ended, mark)
 
     def seek(self, target: Position) -> Iterator[int]:
         """Moves a new stream to `target`. It yields the number of batches replayed, again and again."""
@@ -95,7 +117,14 @@ class Stream:
         yield from self._skip(sys.maxsize if target.ended and not self.current.endless else target.offset)
 
     def is_at(self, target: Position) -> bool:
-        return (self._passes, self.current.offset) == (target.passes + 1, 0) or self.position() == target
+        place = (self._passes, self.current.offset)
+        if place == (target.passes + 1, 0):
+            return True
+        return place == (target.passes, target.offset) if target.fingerprint is None else self.position() == target
+
+    def turns_out_ended_at(self, target: Position) -> bool:
+        """A source that failed could not tell whether the batch before was its last."""
+        return target.fingerprint is None and self.current.ended and self.is_at(target)
 
     def _skip(self, batches: int) -> Iterator[int]:
         while batches and not self.current.ended:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from stepkit.base.signals import pause_signals
 from stepkit.driver.run import Status
 from stepkit.step.team import Team
-
-PAUSE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class Request(NamedTuple):
@@ -26,6 +25,10 @@ class Interrupts:
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self._ctrl_c_count = 0
 
+    @property
+    def is_leaving_at_once(self) -> bool:
+        return self._ctrl_c_count > 1
+
     def signal(self) -> Request | None:
         """A signal to any worker. All must ask at once, as for `request`."""
         return self._agreed(self.signalled)
@@ -37,7 +40,7 @@ class Interrupts:
     @contextmanager
     def listening(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, *PAUSE_SIGNALS) if is_main else ()
+        numbers = (signal.SIGINT, *pause_signals()) if is_main else ()
         # None stands for a handler from outside Python, which could not be put back.
         before = {each: signal.signal(each, self._on_signal) for each in numbers if signal.getsignal(each) is not None}
         try:
@@ -55,6 +58,6 @@ class Interrupts:
             self.signalled = self.signalled or Request("paused", signal.Signals(number).name)
             return
         self._ctrl_c_count += 1
-        if self._ctrl_c_count > 1 or not self.has_work_to_save:
+        if self.is_leaving_at_once or not self.has_work_to_save:
             raise KeyboardInterrupt
         self.signalled = Request("interrupted", "Ctrl-C")

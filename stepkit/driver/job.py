@@ -26,7 +26,7 @@ class Job:
 
     @property
     def run_dir(self) -> Path | None:
-        return None if self.storage is None else self.storage.path
+        return None if self.storage is None else self.storage.folder.usable_path()
 
     @property
     def is_saved(self) -> bool:

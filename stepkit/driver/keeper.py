@@ -1,10 +1,11 @@
 """Saves a run, and never one whose weights are not finite."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from stepkit.base.errors import Diverged
+from stepkit.base.errors import Diverged, RunFailed
+from stepkit.base.notices import notices
 from stepkit.base.spans import parse_interval
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
@@ -23,6 +24,7 @@ class Keeper:
         self._trainee = trainee
         self._progress = progress
         self._saved_at = progress.iteration
+        self._saved_epochs = progress.epochs
 
     def watch(self) -> None:
         """Raises what has gone wrong meanwhile. It is cheap while nothing has."""
@@ -44,23 +46,38 @@ class Keeper:
             "Lower the learning rate, clip the gradients, or look for NaN in the data."
         )
 
+    def require_folder(self) -> None:
+        """Ends a run whose folder was renamed or removed, after a save where the folder is now or beside it."""
+        storage, team = self._job.storage, self._job.team
+        if self._job.is_saved and team.from_chief("the folder", storage is not None and storage.folder.has_moved):
+            self.require_finite()
+            self.save()
+            whereabouts = team.from_chief("the folder's place", storage and storage.whereabouts())
+            raise RunFailed(f"{whereabouts} To continue, give that folder as --run-dir.")
+
     def save_new_steps(self) -> None:
-        if self._job.is_saved and self._progress.iteration != self._saved_at:
+        if self._has_unsaved_work():
             self.require_finite()
             self.save()
 
     @contextmanager
-    def saving_on_a_fault(self, *, undo: bool = False) -> Iterator[None]:
-        """So that a fault in the user's code costs no training. With `undo`, what it assigned is not saved."""
+    def saving_on_a_fault(self, *, undo: bool = False, first: Callable[[], None] | None = None) -> Iterator[None]:
+        """Around whatever runs between two steps, so that no fault there costs training.
+
+        With `undo`, what it assigned is not saved. `first` is called before such a save.
+        """
         put_back = snapshot(self._trainee.inventory) if undo and self._job.is_saved else None
         try:
             with self._job.team.together():
                 yield
-        except Exception as error:
-            if self._job.team.can_save_after(error):
+        except BaseException as error:
+            if self._has_unsaved_work() and self._can_save_after(error):
                 if put_back is not None:
                     put_back()
-                self.save()
+                if first is not None:
+                    with suppress(Exception):  # The first error is the one to tell.
+                        first()
+                self._save_on_the_way_out()
             raise
 
     def save(self) -> None:
@@ -71,8 +88,36 @@ class Keeper:
         elsewhere = parts_of_other_workers(self._job.team, self._trainee.inventory)
         if self._saver is not None:
             self._saver.save(self._trainee.inventory, self._progress.as_json(), elsewhere)
-        self._saved_at = self._progress.iteration
+        self._saved_at, self._saved_epochs = self._progress.iteration, self._progress.epochs
         self.cadence.restart()
+
+    def _has_unsaved_work(self) -> bool:
+        """What `start_epoch` has assigned is none: a resume calls it again."""
+        now = (self._progress.iteration, self._progress.epochs)
+        return self._job.is_saved and now != (self._saved_at, self._saved_epochs)
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        team = self._job.team
+        if isinstance(error, Diverged) or self._job.interrupts.is_leaving_at_once:
+            return False
+        if team.size == 1:
+            return True
+        are_all_here = isinstance(error, Exception) and team.can_save_after(error)
+        return are_all_here and len(set(team.gather("the steps done", self._progress.iteration))) == 1
+
+    def _save_on_the_way_out(self) -> None:
+        with suppress(RunFailed):  # The log may be what fails.
+            try:
+                self.require_finite()
+                self.save()
+                if self._saver is not None:
+                    self._saver.wait()
+            except RunFailed as failure:
+                notices.warning(f"The last steps could not be saved. {failure}")
+            else:
+                notices.info(f"Saved at step {self._progress.iteration:,}, before the error.")
+            if self._job.storage is not None and self._job.storage.folder.has_moved:
+                notices.warning(self._job.storage.whereabouts())
 
     def _require_few_skips(self) -> None:
         if (name := self._trainee.health.first_stalled()) is not None:

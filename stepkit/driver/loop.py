@@ -38,9 +38,10 @@ class Loop:
             if progress.epoch_is_trained and (values := self._evaluated()) is not None:
                 self._finish_epoch(values)
             elif progress.is_over(job.options):
-                self._end_within_epoch()
+                return self._end_within_epoch()
             if progress.is_over(job.options):
                 return None
+            self.keeper.require_folder()
             if request := job.interrupts.request():
                 self.keeper.save_new_steps()
                 return request
@@ -50,7 +51,11 @@ class Loop:
     def _finish_epoch(self, values: Values) -> None:
         progress, steps = self.progress, self.progress.epoch_steps
         row: Row = {"epoch": progress.epochs + 1, "iteration": progress.iteration, **values}
-        self._call_hooks(row)
+        with self.keeper.saving_on_a_fault(undo=bool(self.job.recipe.hooks)):
+            stop_reason = self._call_hooks(row)
+            if self.job.storage is not None:
+                append_history(self.job.storage.folder, row)
+        progress.stop_reason = stop_reason
         self._add_to_history(row)
         progress.epochs, progress.epoch_steps, progress.epoch_is_trained = row["epoch"], 0, False
         self.trainee.training.task.reset()
@@ -61,44 +66,42 @@ class Loop:
         if self._best is not None:
             self._best.require_seen(row)
 
-    def _end_within_epoch(self) -> None:
+    def _end_within_epoch(self) -> Request | None:
+        """Gives the signal that cut the evaluation short, if one did."""
         if (values := self._evaluated()) is not None:
-            self.narrator.part_of_epoch(values)
-        with self.keeper.saving_on_a_fault():
-            self._write_samples()
-        self.keeper.save()
+            with self.keeper.saving_on_a_fault():
+                self.narrator.part_of_epoch(values)
+                self._write_samples()
+        self.keeper.save_new_steps()
+        return self.job.interrupts.signal() if values is None else None
 
     def _evaluated(self) -> Values | None:
         """All the metrics of the epoch so far, or None if a signal cut the evaluation short."""
         self.keeper.require_finite()
-        training = self.trainee.training.task.read()
         with self.keeper.saving_on_a_fault():
+            training = self.trainee.training.task.read()
             validation = {} if self._evaluation is None else self._evaluation.run()
-        return None if validation is None else training | validation | self.trainee.optimizer_values()
+            return None if validation is None else training | validation | self.trainee.optimizer_values()
 
-    def _call_hooks(self, row: Row) -> None:
-        if hooks := self.job.recipe.hooks:
-            team, before = self.job.team, self.trainee.inventory.parts()
-            with (
-                following_the_chief(team, self.trainee.inventory),
-                self.keeper.saving_on_a_fault(undo=True),
-                self.trainee.open_to_change("hooks", row["epoch"]),
-            ):
-                stop = call_hooks(hooks, self.trainee.record.step, row, self.history, self.job.run_dir)
-            if self.job.run_dir is not None and (replaced := self.trainee.inventory.replaced_since(before)):
-                notices.warning(
-                    f"A hook has replaced {listing(owner.name for owner in replaced)}, which a resume cannot "
-                    "repeat. Assign variables in hooks, and replace models or optimizers in start_epoch."
-                )
-            for its_row in reversed(team.gather("the hooks' metrics", row)):  # The chief's value wins.
-                row.update(its_row)
-            self.progress.stop_reason = team.first("the hooks' answer", None if stop is None else str(stop.reason))
-            self.keeper.require_finite()
+    def _call_hooks(self, row: Row) -> str | None:
+        """Gives their reason to stop, if they have one."""
+        if not (hooks := self.job.recipe.hooks):
+            return None
+        team, before = self.job.team, self.trainee.inventory.parts()
+        with following_the_chief(team, self.trainee.inventory), self.trainee.open_to_change("hooks", row["epoch"]):
+            stop = call_hooks(hooks, self.trainee.record.step, row, self.history, self.job.run_dir)
+        if self.job.storage is not None and (replaced := self.trainee.inventory.replaced_since(before)):
+            notices.warning(
+                f"A hook has replaced {listing(owner.name for owner in replaced)}, which a resume cannot "
+                "repeat. Assign variables in hooks, and replace models or optimizers in start_epoch."
+            )
+        for its_row in reversed(team.gather("the hooks' metrics", row)):  # The chief's value wins.
+            row.update(its_row)
+        self.keeper.require_finite()
+        return team.first("the hooks' answer", None if stop is None else str(stop.reason))
 
     def _add_to_history(self, row: Row) -> None:
         self.history.append(row)
-        if self.job.run_dir is not None:
-            append_history(self.job.run_dir, row)
         if self._best is not None:
             self._best.observe(row)
             # A mistyped metric has no best, and must not cost the run the one that it had.

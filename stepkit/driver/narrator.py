@@ -65,12 +65,8 @@ class Narrator:
         self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})", self._steady(row))
 
     def part_of_epoch(self, values: Values) -> None:
-        self._reporter.result(
-            f"part of epoch {self._progress.epochs + 1}  step {self._progress.iteration:,}",
-            values,
-            "",
-            self._steady(values),
-        )
+        title = f"part of epoch {self._progress.epochs + 1}  step {self._progress.iteration:,}"
+        self._reporter.point(title, values, self._progress.iteration, "", self._steady(values))
 
     def ending(self, request: Request | None, *, trained: bool) -> None:
         self._reporter.display.close()

@@ -14,7 +14,7 @@ class Run:
     """A run as `train` left it.
 
     Its status is `finished` (a total was reached), `stopped` (early and for good, by a hook or by patience),
-    `paused` (by SIGTERM, SIGUSR1 or `max_time`) or `interrupted` (by Ctrl-C). The last two can be continued.
+    `paused` (by SIGTERM, SIGHUP, SIGUSR1 or `max_time`) or `interrupted` (by Ctrl-C). The last two can be continued.
     """
 
     step: Any

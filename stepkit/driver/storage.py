@@ -1,18 +1,21 @@
 """The driver's dealings with a run's folder."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from stepkit.base.epoch import Row
 from stepkit.base.errors import Diverged, RunFailed, StepkitError
 from stepkit.base.options import Options
+from stepkit.driver.progress import Progress
 from stepkit.driver.run import Status
 from stepkit.store.checkpoint import Checkpoint
-from stepkit.store.files import replace_file, writing_to
+from stepkit.store.files import vacant_name, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder
+from stepkit.store.history import read_history, write_history
 from stepkit.store.saver import Saver
+from stepkit.store.shelf import Shelf
 
 
 class Storage:
@@ -26,13 +29,13 @@ class Storage:
     def last_checkpoint(self) -> tuple[Path, Checkpoint] | None:
         if not self.folder.facts:
             return None
+        shelf = Shelf(self.folder.usable_path() / "checkpoints")
         with writing_to(self.path):
-            self.saver.shelf.tidy()
-        found = self.saver.shelf.newest(move_damaged=True)
+            shelf.tidy()
+        found = shelf.newest(move_damaged=True)
         if found is None and self.folder.facts.get("has_saved"):
             raise StepkitError(
-                f"{self.path} has lost its checkpoints. Put them back in {self.saver.shelf.path}, "
-                "or start over with --fresh."
+                f"{self.path} has lost its checkpoints. Put them back in {shelf.path}, or start over with --fresh."
             )
         return found
 
@@ -43,7 +46,37 @@ class Storage:
         self.folder.note(**{**facts, "recipe": recipe}, keep=self._keep, status="running")
         self.has_begun = True
         if code:
-            self._keep_recipe(code)
+            self.folder.write(lambda here: _keep_older_recipe(here / RECIPE_COPY, code))
+            self.folder.put(RECIPE_COPY, code)
+
+    def reopen_for_its_ending(self, progress: Progress, options: Options) -> bool:
+        """Whether the last start did all its `steps`, within an epoch, and ended before it had reported them."""
+        facts = self.folder.facts
+        if not progress.epoch_steps or facts["status"] == "finished" or progress.epoch_is_trained:
+            return False
+        if not progress.iteration == options.steps == facts["options"]["steps"]:
+            return False
+        self.folder.note(status="running")
+        self.has_begun = True
+        return True
+
+    def history_through(self, epochs: int) -> list[Row]:
+        """Drops the rows of later epochs, which are to be done again."""
+        rows = read_history(self.folder.usable_path(), epochs)
+        write_history(self.folder, rows)
+        return rows
+
+    def whereabouts(self) -> str:
+        """For a folder that has moved, once the save has ended."""
+        self.saver.wait()
+        if (here := self.folder.location()) is None:
+            return f"{self.path} was removed while the run was using it."
+        if not self.folder.was_rescued:
+            return f"{self.path} was renamed to {here} while the run was using it. The run is saved there."
+        return (
+            f"{self.path}, or its lock or run.json, was removed while the run was using it. Its last state and its "
+            f"history are saved in {here}."
+        )
 
     def end(self, status: Status, *, reached_its_total: bool) -> None:
         """A run that died just after its last save is marked by the next start."""
@@ -51,13 +84,10 @@ class Storage:
         if self.has_begun or (reached_its_total and self.folder.facts["status"] in ("running", "failed")):
             self.folder.note(status=status)
 
-    def _keep_recipe(self, code: bytes) -> None:
-        copy = self.path / RECIPE_COPY
-        with writing_to(self.path):
-            if copy.exists() and copy.read_bytes() != code:
-                names = (copy.with_suffix(f".old{number}.py") for number in itertools.count(1))
-                copy.rename(next(name for name in names if not name.exists()))
-            replace_file(copy, code)
+
+def _keep_older_recipe(copy: Path, code: bytes) -> None:
+    if copy.exists() and copy.read_bytes() != code:
+        copy.rename(vacant_name(copy.parent, f"{copy.stem}.old", copy.suffix))
 
 
 @contextmanager

@@ -27,7 +27,6 @@ from stepkit.step.numerics import computing_with
 from stepkit.step.team import Team
 from stepkit.step.workers import Workers
 from stepkit.store.folder import glance_at_facts
-from stepkit.store.history import read_history, write_history
 
 
 def train(recipe: Recipe, **options: Any) -> Run:
@@ -76,8 +75,9 @@ def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distri
 
 
 def run_job(job: Job, started: Start) -> Run:
-    loop = _open_loop(job, started)
-    has_work = not loop.progress.is_over(job.options)
+    lacks_its_ending = _begin(job, started)
+    loop = _open_loop(job, started, lacks_its_ending=lacks_its_ending)
+    has_work = lacks_its_ending or not loop.progress.is_over(job.options)
     job.interrupts.has_work_to_save = True
     request = (job.interrupts.signal() or loop.run()) if has_work else None
     if not has_work and job.options.init_from is not None and not loop.progress.iteration:
@@ -86,22 +86,34 @@ def run_job(job: Job, started: Start) -> Run:
     status = request.status if request else status
     if job.storage is not None:
         job.storage.end(status, reached_its_total=0 not in (job.options.epochs, job.options.steps))
+        if job.storage.folder.has_moved:
+            notices.warning(job.storage.whereabouts())
     loop.narrator.ending(request, trained=has_work)
     return Run(loop.trainee.record.step, job.run_dir, status, loop.history)
 
 
-def _open_loop(job: Job, started: Start) -> Loop:
+def _begin(job: Job, started: Start) -> bool:
+    """Takes the folder, and says whether the run has all its steps but lacks their evaluation."""
+    progress, lacks_its_ending = started.progress, False
+    if job.storage is not None and progress.iteration and progress.is_over(job.options):
+        # A start with nothing to train only looks at the run, so its conditions are not those of the run.
+        lacks_its_ending = job.storage.reopen_for_its_ending(progress, job.options)
+    elif job.storage is not None:
+        job.storage.begin(started.facts, job.source)
+    return job.team.from_chief("the ending", lacks_its_ending)
+
+
+def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
     progress, history = started.progress, []
     if job.storage is not None:
-        # A start with nothing to train only looks at the run, so its conditions are not those of the run.
-        if not (progress.iteration and progress.is_over(job.options)):
-            job.storage.begin(started.facts, job.source)
-        history = read_history(job.storage.path, progress.epochs)
-        write_history(job.storage.path, history)
+        history = job.storage.history_through(progress.epochs)
         job.storage.saver.prepare(started.trainee.inventory)
     history = job.team.from_chief("the history", history)
-    # An epoch that awaits its evaluation has not reported its last step.
-    job.reporter.begin_records(job.run_dir, kept_through=progress.iteration - progress.epoch_is_trained)
+    if job.options.steps_per_epoch is None and started.trainee.training.stream.turns_out_ended_at(progress.position):
+        progress.epoch_is_trained = progress.epoch_steps > 0
+    # A run that awaits an evaluation has not reported its last step.
+    kept_through = progress.iteration - (progress.epoch_is_trained or lacks_its_ending)
+    job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
     loop = Loop(job, started.trainee, progress, history)
     loop.narrator.summary(started.facts, started.why_this_plan, job.run_dir)
     for sentence in started.restored:

@@ -68,16 +68,36 @@ def over_picks(spec: Any, step: Step) -> Loop:
     return run
 
 
+class _BetweenSteps:
+    """An error ends a call with no outputs. These variables keep them for as long as the next batch is read."""
+
+    def __init__(self) -> None:
+        with tf.device("CPU:0"):
+            self.steps = tf.Variable(0, dtype=tf.int64, trainable=False)  # 0 during a step.
+        self.totals = tf.Variable(tf.zeros([0, 2], tf.float64), shape=CALL_SPEC.totals.shape, trainable=False)
+
+    def next_batch(self, iterator: Any, steps: tf.Tensor, totals: tf.Tensor) -> Any:
+        """It waits for the whole step, which a fault of the data would otherwise cancel half way."""
+        effects = [op for op in tf.compat.v1.get_default_graph().get_operations() if op.op_def.is_stateful]
+        with tf.control_dependencies([*effects, self.totals.assign(totals, read_value=False)]):
+            noted = self.steps.assign(tf.cast(steps, tf.int64), read_value=False)
+        with tf.control_dependencies([noted]):
+            following = iterator.get_next_as_optional()
+        with tf.control_dependencies([following.has_value()]):
+            self.steps.assign(0, read_value=False)
+        return following
+
+
 def over_pipe(spec: Any, step: Step) -> Loop:
     # The waiting batch goes round the loop as its dense parts, whose shapes may change from batch to batch.
-    parts = components(spec)
+    parts, between = components(spec), _BetweenSteps()
     shapes = (CALL_SPEC.limit.shape, CALL_SPEC.totals.shape, CALL_SPEC.start.shape, [each.shape for each in parts])
 
     @tf.function(autograph=False)
     def loop(iterator: Any, waiting: Any, call: Call) -> Any:
         def body(index: tf.Tensor, totals: tf.Tensor, _: tf.Tensor, waiting: list[tf.Tensor]) -> Any:
             totals = step(from_components(spec, waiting), call.start, call.phases, index, totals)
-            following = iterator.get_next_as_optional()
+            following = between.next_batch(iterator, index + 1, totals)
             place, *waiting = tf.cond(
                 following.has_value(),
                 lambda: components(following.get_value()),
@@ -93,7 +113,13 @@ def over_pipe(spec: Any, step: Step) -> Loop:
 
     def run(pipe: Pipe, call: Call) -> tuple[int, tf.Tensor]:
         concrete = traced(loop, pipe.iterator, parts, CALL_SPEC)
-        steps, totals, place, waiting = concrete(pipe.iterator, components(pipe.batch), call)
+        try:
+            steps, totals, place, waiting = concrete(pipe.iterator, components(pipe.batch), call)
+        except tf.errors.OpError as error:
+            if not (steps := int(between.steps)):
+                raise
+            pipe.index, pipe.fault.error = pipe.index + steps, error
+            return steps, between.totals.read_value()
         pipe.index, pipe.batch = int(place), from_components(spec, waiting)
         return int(steps), totals
 

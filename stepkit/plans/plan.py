@@ -24,7 +24,10 @@ class Plan(ABC):
         self.is_cold = True  # No step has run since the step last changed.
 
     def advance(self, n: int) -> int:
-        """Runs `n` steps, or fewer if the pass ends first, and says how many."""
+        """Runs `n` steps, or fewer if the pass ends first, and says how many.
+
+        If the source raises, `done`, the sums and the stream stand after the last step that it had a batch for.
+        """
         start, current = self.done, self.stream.upcoming()
         while self.done - start < n and not current.ended:
             steps = self._run_some(n - (self.done - start))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TextIO
+from typing import Any, TextIO
 
 from stepkit.report import text
 
@@ -69,6 +69,24 @@ class SilentDisplay(PlainDisplay):
         pass
 
 
-def _print(line: str, stream: TextIO) -> None:
-    with suppress(BrokenPipeError):  # Ctrl-C ends the `tee` behind us first, and the run has yet to save.
-        print(line, file=stream, flush=True)
+class Unfailing:
+    """A stream whose reader may be gone: a closed terminal, or a `tee` that Ctrl-C ended. The run has yet to save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _print(line: str, stream: TextIO | None) -> None:
+    if stream is not None:
+        print(line, file=Unfailing(stream), flush=True)

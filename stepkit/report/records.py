@@ -5,38 +5,38 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stepkit.report.grids import Grid
-from stepkit.report.log_file import LogFile
+from stepkit.report.log_file import append_log, rewind_log
 from stepkit.report.tensorboard import Events
 from stepkit.store.files import replace_file, writing_to
+from stepkit.store.folder import RunFolder
 
 
 class Records:
-    def __init__(self, run_dir: Path, kept_through: int) -> None:
-        self._dir = run_dir
-        with writing_to(run_dir):
-            self._log = LogFile(run_dir)
-            self._log.rewind(kept_through)
-            self._events = Events(run_dir, kept_through)
+    def __init__(self, folder: RunFolder, kept_through: int) -> None:
+        self._folder = folder
+        self._events = Events(kept_through)
+        folder.write(lambda here: rewind_log(here, kept_through))
+        folder.write(self._events.rewind, "tensorboard")
 
     def log(self, stamped_lines: str) -> None:
-        with writing_to(self._dir):
-            self._log.write(stamped_lines)
+        self._folder.write(lambda here: append_log(here, stamped_lines))
 
     def scalars(self, values: Mapping[str, float], iteration: int) -> None:
-        with writing_to(self._dir):
-            self._events.scalars(values, iteration)
+        self._folder.write(lambda here: self._events.scalars(here, values, iteration), "tensorboard")
 
     def pictures(self, grids: Mapping[str, Grid], iteration: int) -> None:
-        folder = self._dir / "samples"
-        with writing_to(self._dir):
-            folder.mkdir(exist_ok=True)
-            for name, grid in grids.items():
-                replace_file(folder / f"{file_name(name)}-{iteration:09d}.png", grid.png)
-                self._events.image(name, grid, iteration)
+        self._folder.write(lambda here: _write_pictures(here, grids, iteration), "samples")
+        self._folder.write(lambda here: self._events.images(here, grids, iteration), "tensorboard")
 
     def close(self) -> None:
-        with writing_to(self._dir):
+        with writing_to(self._folder.path):
             self._events.close()
+
+
+def _write_pictures(folder: Path, grids: Mapping[str, Grid], iteration: int) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, grid in grids.items():
+        replace_file(folder / f"{file_name(name)}-{iteration:09d}.png", grid.png)
 
 
 def file_name(name: str) -> str:

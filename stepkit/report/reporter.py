@@ -1,9 +1,8 @@
 """Sends what a run has to say to the display, the records and the user's loggers."""
 
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from stepkit.base.epoch import Logger, Values
 from stepkit.base.errors import RunFailed
@@ -13,6 +12,7 @@ from stepkit.report.display import Activity, PlainDisplay, SilentDisplay
 from stepkit.report.log_file import stamped
 from stepkit.report.records import Records
 from stepkit.report.terminal import open_display
+from stepkit.store.folder import RunFolder
 
 
 class Reporter(logging.Handler):
@@ -26,10 +26,10 @@ class Reporter(logging.Handler):
         self._early_lines: list[str] | None = []  # Said before the run had a folder.
         self._warned: set[str] = set()
 
-    def begin_records(self, run_dir: Path | None, kept_through: int) -> None:
+    def begin_records(self, folder: RunFolder | None, kept_through: int) -> None:
         early, self._early_lines = self._early_lines or [], None
-        if run_dir is not None:
-            self.records = Records(run_dir, kept_through)
+        if folder is not None:
+            self.records = Records(folder, kept_through)
             self.records.log("".join(early))
 
     def summary(self, rows: list[tuple[str, str]]) -> None:
@@ -39,15 +39,12 @@ class Reporter(logging.Handler):
             self._log(f"{label}: {value}")
 
     def point(self, title: str, values: Values, iteration: int, note: str, unshown: Container[str]) -> None:
-        self.result(title, values, note, unshown)
+        self.display.result(title, {name: value for name, value in values.items() if name not in unshown}, note)
+        self._log("  ".join(filter(None, [title, text.joined(values), note])))
         if self.records is not None:
             self.records.scalars(values, iteration)
         for logger in self._loggers:
             logger(dict(values), iteration)
-
-    def result(self, title: str, values: Mapping[str, float], note: str, unshown: Container[str]) -> None:
-        self.display.result(title, {name: value for name, value in values.items() if name not in unshown}, note)
-        self._log("  ".join(filter(None, [title, text.joined(values), note])))
 
     @contextmanager
     def logging_failure(self) -> Iterator[None]:

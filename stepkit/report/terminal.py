@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from typing import TextIO, cast
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from stepkit.report import text
-from stepkit.report.display import Activity, PlainDisplay
+from stepkit.report.display import Activity, PlainDisplay, Unfailing
 
 
 def open_display(*, debugging: bool) -> PlainDisplay:
     """A live display would draw over a debugger's prompt, and needs widgets in a notebook."""
-    console = Console(highlight=False)
+    console = Console(file=cast(TextIO, Unfailing(sys.stdout)), highlight=False)
     is_live = sys.stdout.isatty() and console.is_interactive and not console.is_jupyter
     return TerminalDisplay(console) if is_live and not debugging else PlainDisplay()
 

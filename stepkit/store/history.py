@@ -7,7 +7,8 @@ from pathlib import Path
 
 from stepkit.base.epoch import Row
 from stepkit.base.notices import notices
-from stepkit.store.files import replace_file, writing_to
+from stepkit.store.files import replace_file
+from stepkit.store.folder import RunFolder
 
 _NAME = "metrics.jsonl"
 
@@ -29,14 +30,21 @@ def stored_rows(run_dir: Path) -> list[Row]:
     return list({row["epoch"]: row for row in map(_parse, lines) if row is not None}.values())
 
 
-def write_history(run_dir: Path, rows: list[Row]) -> None:
-    with writing_to(run_dir):
-        replace_file(run_dir / _NAME, b"".join(map(_line, rows)))
+def write_history(folder: RunFolder, rows: list[Row]) -> None:
+    folder.put(_NAME, b"".join(map(_line, rows)))
 
 
-def append_history(run_dir: Path, row: Row) -> None:
-    with writing_to(run_dir), (run_dir / _NAME).open("ab", buffering=0) as file:
-        end, line = file.tell(), _line(row)
+def append_history(folder: RunFolder, row: Row) -> None:
+    line = _line(row)
+    whole = folder.essentials[_NAME] = folder.essentials[_NAME] + line
+    folder.write(
+        lambda here: _append(here / _NAME, line) if (here / _NAME).exists() else replace_file(here / _NAME, whole)
+    )
+
+
+def _append(path: Path, line: bytes) -> None:
+    with path.open("ab", buffering=0) as file:
+        end = file.tell()
         try:
             while line:
                 line = line[file.write(line) :]

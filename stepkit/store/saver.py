@@ -1,6 +1,7 @@
 """Writes checkpoints in the background, one at a time."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from stepkit.step.inventory import Inventory, Key, per_replica_keys
@@ -15,7 +16,6 @@ from stepkit.store.staging import Staging
 
 class Saver:
     def __init__(self, folder: RunFolder, keep: int) -> None:
-        self.shelf = Shelf(folder.path / "checkpoints")
         self._folder = folder
         self._keep = keep
         self._staging = Staging()
@@ -52,7 +52,11 @@ class Saver:
         self.wait()
 
     def _write(self, checkpoint: Checkpoint, iteration: int, best: int | None) -> None:
-        self.shelf.add(checkpoint, iteration)
-        if not self._folder.facts.get("has_saved"):
-            self._folder.note(has_saved=True)
-        self.shelf.rotate(self._keep, spare=best)
+        def add(path: Path) -> None:
+            shelf = Shelf(path)
+            shelf.add(checkpoint, iteration)
+            if not self._folder.facts.get("has_saved"):
+                self._folder.note(has_saved=True)
+            shelf.rotate(self._keep, spare=(iteration, best))
+
+        self._folder.write(add, "checkpoints", rescuing=True)

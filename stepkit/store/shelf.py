@@ -1,7 +1,9 @@
 """A run's `checkpoints` folder. At no moment does it hold less than the last complete checkpoint."""
 
 import itertools
+import os
 import re
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -52,44 +54,45 @@ class Shelf:
     def add(self, checkpoint: Checkpoint, iteration: int) -> None:
         folder = self.folder_of(iteration)
         aside, replaced = (folder.with_suffix(suffix) for suffix in (PARTIAL, _REPLACED))
-        with writing_to(self.path):
-            try:
-                aside.mkdir(parents=True, exist_ok=True)
-                write_checkpoint(checkpoint, aside)
-                if folder.exists():  # Saved before its epoch was evaluated, and now again after.
-                    folder.rename(replaced)
-                aside.rename(folder)
-                flush_to_disk(self.path)
-            finally:
-                self.tidy()
+        self.path.mkdir(exist_ok=True)
+        self.tidy()  # Whatever stands under those names may be a link.
+        try:
+            aside.mkdir()
+            write_checkpoint(checkpoint, aside)
+            if os.path.lexists(folder):  # Saved before its epoch was evaluated, and now again after.
+                folder.rename(replaced)
+            aside.rename(folder)
+            flush_to_disk(self.path)
+        finally:
+            self.tidy()
 
-    def rotate(self, keep: int, spare: int | None) -> None:
-        spared = None if spare is None else self.folder_of(spare)
-        with writing_to(self.path):
-            for folder in self.folders()[:-keep]:
-                if folder != spared:
-                    _remove(folder)
+    def rotate(self, keep: int, spare: Container[int | None]) -> None:
+        for folder in self.folders()[:-keep]:
+            if int(folder.name) not in spare:
+                _remove(folder)
 
     def tidy(self) -> None:
         """Clears away what an unfinished `add` has left."""
         for each in list(self.path.glob("*.*")):
             if not _NAME.fullmatch(each.stem):
                 continue
-            if each.suffix == _REPLACED and not each.with_suffix("").exists():
+            if each.suffix == _REPLACED and not os.path.lexists(each.with_suffix("")):
                 each.rename(each.with_suffix(""))
             elif each.suffix in (PARTIAL, _REPLACED):
                 _remove(each)
-                if each.exists():
+                if os.path.lexists(each):
                     self._move_aside(each, "kept")
 
     def _move_aside(self, folder: Path, label: str = "damaged") -> Path:
         names = (folder.with_suffix(f".{label}{number or ''}") for number in itertools.count())
         with writing_to(self.path):
-            return folder.rename(next(name for name in names if not name.exists()))
+            return folder.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _remove(folder: Path) -> None:
-    """Only what stepkit and TensorFlow wrote: a user's file keeps its folder."""
+    """Only what stepkit and TensorFlow wrote: a user's file keeps its folder, and a link is the user's."""
+    if folder.is_symlink() or not folder.is_dir():
+        return
     for path in (*(folder / name for name in FILES), *folder.glob("state.*.tempstate*")):
         path.unlink(missing_ok=True)
     with suppress(OSError):
