@@ -140,9 +140,8 @@ def _counts(op: tf.Operation, values: tf.Tensor, *_: Any) -> _Check:
 
 
 def _assertion(op: tf.Operation, condition: tf.Tensor, *data: tf.Tensor) -> _Check:
-    outside = {id(inner): outer for outer, inner in op.graph.captures}  # It may stand in a branch of its own.
-    texts = (tf.get_static_value(outside.get(id(each), each)) for each in data if each.dtype == tf.string)
-    words = " ".join(f"[{each.decode(errors='replace')}]" for each in texts if isinstance(each, bytes))
+    fixed = (tf.get_static_value(each) for each in data if each.dtype == tf.string and each.shape.rank == 0)
+    words = " ".join(f"[{tf.compat.as_str_any(np.asarray(each).item())}]" for each in fixed if each is not None)
     return _Check(f"assertion failed: {words}", lambda: (~condition, 0, 0))
 
 
