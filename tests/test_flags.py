@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from processes import Command
@@ -15,6 +16,7 @@ from stepkit import Options, StepkitError
 from stepkit.base.options import OPTION_NAMES
 from stepkit.cli import bench, check
 from stepkit.cli.flags import parse_flags
+from stepkit.cli.main import main
 from stepkit.cli.parsing import first_operand, parse_command
 
 
@@ -137,7 +139,7 @@ recipe = stepkit.Recipe(lambda _: Echo(), data, Config(), eval_data=data)
 """
 
 
-def test_bench_prints_flags_that_train_takes_despite_a_clash():
+def test_each_command_tells_a_field_from_its_own_flag(capsys):
     Path("clash.py").write_text(CLASHING)
     flags = "--plan --options.plan graph --rounds 1 --config.rounds 7 --seconds 0.01 --steps 2.5 --options.steps 3"
     output = Command("bench", "clash.py", *flags.split(), "--json").ends_with(0)
@@ -148,3 +150,23 @@ def test_bench_prints_flags_that_train_takes_despite_a_clash():
     recorded = facts("runs/clash")
     assert recorded["config"] == {"steps": 2.5, "plan": True, "rounds": 7, "out": 0}
     assert (recorded["options"]["steps"], recorded["options"]["plan"]) == (3, "graph")
+
+    assert main(["eval", "runs/clash", "--steps", "0.5", "--options.steps", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"x": 0.5}
+    assert main(["predict", "--out", "p.npz", "runs/clash/checkpoints/000000003", "--config.out", "4"]) == 0
+    assert np.load("p.npz")["predictions"].tolist() == [6.5, 100] and "--config.out" in capsys.readouterr().err
+
+
+def test_the_commands_without_a_recipe(capsys):
+    assert main(["new", "--fr", "vae", "a"]) == main(["new", "b", "--from=vae"]) == main(["--vers"]) == 0
+    assert Path("a.py").read_text() == Path("b.py").read_text() and "stepkit 0." in capsys.readouterr().out
+    for line, message in [
+        ("", "usage: stepkit"),
+        ("--epochs 1", "Name a command first"),
+        ("show", "Name the folder"),
+        ("show --js absent other", "absent does not exist"),
+        ("new c --form vae", "Did you mean '--from'"),
+        ("export run --out a --format onnx", "Give keras or saved_model"),
+        ("export run --out a --format SavedModel --rwa", "Did you mean '--raw'"),
+    ]:
+        assert main(line.split()) == 2 and message in capsys.readouterr().err

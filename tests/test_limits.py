@@ -101,5 +101,5 @@ def test_eval_refuses_too_many_devices(capsys):
 
 
 def test_a_name_too_long_for_the_disk(capsys):
-    for command in ("train", "check", "bench"):
-        assert main([command, "a" * 400]) == 2 and "too long" in capsys.readouterr().err
+    for command in ("train", "check", "bench", "eval", "predict", "export --out a", "show", "new"):
+        assert main([*command.split(), "a" * 400]) == 2 and "too long" in capsys.readouterr().err

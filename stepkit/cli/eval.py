@@ -3,17 +3,28 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from stepkit.base.errors import StepkitError
 from stepkit.cli import exits
-from stepkit.cli.stored_runs import data_of, opened, parser_for
+from stepkit.cli.parsing import Switch
+from stepkit.cli.stored_runs import DataFlags, data_of, opened, parse_for_run
 from stepkit.report import text
 
 
+@dataclass(frozen=True, kw_only=True)
+class Flags(DataFlags):
+    """Evaluate a run's step on the recipe's eval_data.
+
+    The flags of the recipe's config, such as --data, choose other data.
+    """
+
+    # print JSON
+    json: Switch = False
+
+
 def main(arguments: Sequence[str]) -> int:
-    parser = parser_for("eval", "Evaluate a run's step on the recipe's eval_data.", with_data=True)
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    asked, flags = parser.parse_known_args(arguments)
+    asked, flags = parse_for_run(Flags, arguments, prog="stepkit eval")
     with opened(asked) as loaded:
         from stepkit.tools.inference import evaluate
 

@@ -1,19 +1,35 @@
 """`stepkit export RUN --out DIR`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from tyro.conf import arg
+
+from stepkit.base.errors import StepkitError, shown
+from stepkit.base.limits import check_path_length
 from stepkit.cli import exits
-from stepkit.cli.stored_runs import opened, parser_for
+from stepkit.cli.parsing import Switch, parse_all
+from stepkit.cli.stored_runs import RunFlags, opened
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(RunFlags):
+    """Write a run's models as files that need no stepkit."""
+
+    # gets one file or folder a model
+    out: Annotated[Path, arg(metavar="DIR")]
+    # a Keras file, or a SavedModel folder
+    format: Annotated[str, arg(metavar="{keras,saved_model}")] = "keras"
+    # write the trained weights, not the averages of use_ema
+    raw: Switch = False
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = parser_for("export", "Write a run's models as files that need no stepkit.", with_data=False)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one file or folder a model")
-    parser.add_argument("--format", type=_format, choices=["keras", "saved_model"], default="keras")
-    parser.add_argument("--raw", action="store_true", help="write the trained weights, not the averages of use_ema")
-    asked = parser.parse_args(arguments)
-    folder, as_saved_model = asked.out.expanduser(), asked.format == "saved_model"
+    asked = parse_all(Flags, arguments, prog="stepkit export")
+    check_path_length("RUN", asked.run)
+    folder, as_saved_model = asked.out.expanduser(), _is_saved_model(asked.format)
     written: list[Path] = []
     averaged: set[Path] = set()
     try:
@@ -31,5 +47,7 @@ def main(arguments: Sequence[str]) -> int:
     return exits.DONE
 
 
-def _format(typed: str) -> str:
-    return "saved_model" if typed.lower() in ("savedmodel", "saved-model", "tf_saved_model") else typed
+def _is_saved_model(typed: str) -> bool:
+    if typed.lower() not in ("keras", "saved_model", "savedmodel", "saved-model", "tf_saved_model"):
+        raise StepkitError(f"--format is {shown(typed)}. Give keras or saved_model.")
+    return typed.lower() != "keras"

@@ -1,6 +1,5 @@
 """The `stepkit` command: picks a subcommand, and turns its errors into messages and exit codes."""
 
-import argparse
 import importlib
 import io
 import sys
@@ -21,6 +20,19 @@ COMMANDS = {
     "show": "show a run, or compare several",
     "new": "copy a shipped recipe",
 }
+_HELP = """\
+usage: stepkit [-h] [--version] COMMAND ...
+
+Write the training step once, and stepkit runs it. Try: stepkit train gan
+
+options:
+  -h, --help  show this help message and exit
+  --version   show the version and exit
+
+commands:
+{}
+
+For the flags of a recipe: stepkit train RECIPE --help"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,17 +65,22 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _without_command(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="stepkit",
-        description="Write the training step once, and stepkit runs it. Try: stepkit train gan",
-        epilog="For the flags of a recipe: stepkit train RECIPE --help",
-    )
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, purpose in COMMANDS.items():
-        commands.add_parser(name, help=purpose)
-    if parser.parse_args(arguments).version:
-        print(f"stepkit {importlib.import_module('importlib.metadata').version('stepkit')}")
-        return exits.DONE
-    parser.print_help(sys.stderr)
-    return exits.BAD_INPUT
+    """With no parser, whose import would be most of the time that this takes."""
+    if not arguments:
+        print(_help(), file=sys.stderr)
+        return exits.BAD_INPUT
+    if "-h" in arguments or _abbreviates(arguments[0], "--help"):
+        print(_help())
+        raise SystemExit(exits.DONE)  # As each command's help does.
+    if not _abbreviates(arguments[0], "--version"):
+        raise StepkitError(f"There is no flag {arguments[0]} here. Name a command first: {listing(COMMANDS)}.")
+    print(f"stepkit {importlib.import_module('importlib.metadata').version('stepkit')}")
+    return exits.DONE
+
+
+def _abbreviates(typed: str, flag: str) -> bool:
+    return typed.strip("-") != "" and flag.startswith(typed)
+
+
+def _help() -> str:
+    return _HELP.format("\n".join(f"  {name:<12}{purpose}" for name, purpose in COMMANDS.items()))

@@ -1,31 +1,42 @@
 """`stepkit new NAME --from RECIPE`."""
 
-import argparse
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import Positional, arg
 
 from stepkit.base.errors import StepkitError, listing, suggestion
+from stepkit.base.limits import check_path_length
 from stepkit.cli import exits
+from stepkit.cli.parsing import parse_all
 from stepkit.tools.recipe_files import shipped_recipes
 
 
+@dataclass(frozen=True)
+class Flags:
+    """Copy a shipped recipe, to make it your own."""
+
+    # the new file; .py is added
+    name: Annotated[Positional[str], arg(metavar="NAME")]
+    from_: Annotated[str, arg(name="from", metavar="RECIPE", help=f"one of: {listing(shipped_recipes())}")] = "gan"
+
+
 def main(arguments: Sequence[str]) -> int:
-    shipped = shipped_recipes()
-    parser = argparse.ArgumentParser(prog="stepkit new", description="Copy a shipped recipe, to make it your own.")
-    parser.add_argument("name", metavar="NAME", help="the new file; .py is added")
-    parser.add_argument("--from", dest="origin", default="gan", metavar="RECIPE", help=f"one of: {listing(shipped)}")
-    asked = parser.parse_args(arguments)
-    if asked.origin not in shipped:
-        near = suggestion(asked.origin, shipped)
-        raise StepkitError(f"There is no shipped recipe '{asked.origin}'.{near} Give one of: {listing(shipped)}.")
+    asked, shipped = parse_all(Flags, arguments, prog="stepkit new", abbreviated=True), shipped_recipes()
+    if asked.from_ not in shipped:
+        near = suggestion(asked.from_, shipped)
+        raise StepkitError(f"There is no shipped recipe '{asked.from_}'.{near} Give one of: {listing(shipped)}.")
     target = Path(asked.name.removesuffix(".py") + ".py").expanduser()
+    check_path_length("NAME", target)
     if target.name == ".py":
-        raise StepkitError(f"'{asked.name}' names no file. Give a name such as my_{asked.origin}.")
+        raise StepkitError(f"'{asked.name}' names no file. Give a name such as my_{asked.from_}.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("xb") as file:
-            file.write(shipped[asked.origin].read_bytes())
+            file.write(shipped[asked.from_].read_bytes())
     except OSError as error:
         cause = "it already exists" if target.exists() else error.strerror
         raise StepkitError(f"{target} was not written: {cause}. Choose another name.") from None

@@ -27,7 +27,7 @@ def parse_all(kind: type[Flags], arguments: Sequence[str], *, prog: str, abbrevi
     """For a command that has only its own flags. With `abbreviated`, the start of a flag will do."""
     spellings = [kind, _respelled(kind, _abbreviations(kind))] if abbreviated else [kind]
     parsed, unknown = parse_with_tyro(spellings, arguments, prog=prog)
-    refuse_unknown(unknown, [flag_of(name) for name in _flag_names(kind)], prog)
+    refuse_unknown(unknown, [flag_of(name.rstrip("_")) for name in flag_names(kind)], prog)
     return parsed
 
 
@@ -38,7 +38,7 @@ def parse_command(
 
     `also` names the flags of stepkit's that may be among those.
     """
-    explain_clashes([*_flag_names(kind), *also], fields)
+    explain_clashes([*flag_names(kind), *also], fields)
     return parse_with_tyro(spellings_beside(kind, fields), arguments, prog=prog)
 
 
@@ -92,7 +92,7 @@ def refuse_unknown(unknown: Sequence[str], flags: Collection[str], prog: str) ->
 
 def spellings_beside(kind: type[Any], fields: Collection[str]) -> list[Any]:
     """`kind` with `--options.NAME` for the flags that the config's `fields` take, and then for all its flags."""
-    names = {name: f"options.{name}" for name in _flag_names(kind)}
+    names = {name: f"options.{name}" for name in flag_names(kind)}
     renamed = {name: tyro.conf.arg(name=long) for name, long in names.items() if is_yielded(name, fields)}
     aliased = {name: tyro.conf.arg(aliases=[flag_of(long)]) for name, long in names.items()}
     # A nested field that is called options has flags of that form itself.
@@ -117,15 +117,10 @@ def _respelled(kind: type[Any], changes: dict[str, Any]) -> Any:
 
 
 def _abbreviations(kind: type[Any]) -> dict[str, Any]:
-    starts = {
-        name: [flag_of(name)[:end] for end in range(3, len(flag_of(name.rstrip("_"))))] for name in _flag_names(kind)
-    }
-    return {name: tyro.conf.arg(aliases=each) for name, each in starts.items()}
+    flags = {name: flag_of(name.rstrip("_")) for name in flag_names(kind)}
+    return {name: tyro.conf.arg(aliases=[flag[:end] for end in range(3, len(flag))]) for name, flag in flags.items()}
 
 
-def _flag_names(kind: type[Any]) -> list[str]:
-    """Operands have no default."""
-    missing = dataclasses.MISSING
-    return [
-        each.name for each in dataclasses.fields(kind) if (each.default, each.default_factory) != (missing, missing)
-    ]
+def flag_names(kind: type[Any]) -> list[str]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return [name for name, hint in hints.items() if tyro.conf.Positional not in getattr(hint, "__metadata__", ())]

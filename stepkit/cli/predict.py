@@ -3,13 +3,16 @@
 import mimetypes
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from tyro.conf import arg
 
 from stepkit.base.errors import StepkitError
 from stepkit.cli import exits
 from stepkit.cli.flags import parse_flags
-from stepkit.cli.stored_runs import data_of, opened, parser_for
+from stepkit.cli.stored_runs import DataFlags, data_of, opened, parse_for_run
 
 if TYPE_CHECKING:
     from stepkit.tools.load import Loaded
@@ -18,11 +21,18 @@ _DEFAULT_FILE = "predictions.npz"
 _OUT_HELP = f"an .npz, .npy or .csv file, or a folder (default: {_DEFAULT_FILE}); for pictures, a folder or a .png"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Flags(DataFlags):
+    """Write what a run's step predicts, or the pictures of a step that only has samples.
+
+    The flags of the recipe's config, such as --data, choose other data.
+    """
+
+    out: Annotated[str, arg(metavar="PATH", help=_OUT_HELP, help_behavior_hint="")] = ""
+
+
 def main(arguments: Sequence[str]) -> int:
-    description = "Write what a run's step predicts, or the pictures of a step that only has samples."
-    parser = parser_for("predict", description, with_data=True)
-    parser.add_argument("--out", help=_OUT_HELP)
-    asked, flags = parser.parse_known_args(arguments)
+    asked, flags = parse_for_run(Flags, arguments, prog="stepkit predict")
     with opened(asked) as loaded:
         record = loaded.trainee.record
         if record.method("predict") is not None or record.samples is None:

@@ -1,17 +1,21 @@
 """`stepkit show RUN...`."""
 
-import argparse
 import json
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from tyro.conf import Positional, arg
 
+from stepkit.base.errors import StepkitError
+from stepkit.base.limits import check_path_length
 from stepkit.cli import exits
+from stepkit.cli.parsing import Switch, parse_all
 from stepkit.report import text
 from stepkit.tools.overview import Overview, flattened, overview_of, what_differs
 
@@ -19,11 +23,22 @@ _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 30
 
 
+@dataclass(frozen=True)
+class Flags:
+    """Show a run, or compare several."""
+
+    # the folders of runs
+    runs: Annotated[Positional[list[Path]], arg(metavar="RUN [RUN ...]", help_behavior_hint="")]
+    # print JSON, with the whole history
+    json: Switch = False
+
+
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="stepkit show", description="Show a run, or compare several.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--json", action="store_true", help="print JSON, with the whole history")
-    asked = parser.parse_args(arguments)
+    asked = parse_all(Flags, arguments, prog="stepkit show", abbreviated=True)
+    if not asked.runs:
+        raise StepkitError("Name the folder of a run, or several: stepkit show RUN...")
+    for each in asked.runs:
+        check_path_length("RUN", each)
     overviews = [overview_of(each.expanduser()) for each in asked.runs]
     if asked.json:
         print(json.dumps({"runs": overviews, "differences": what_differs(overviews)}, indent=2))

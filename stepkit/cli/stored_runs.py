@@ -1,38 +1,71 @@
 """What `eval`, `predict` and `export` share: a run's step, loaded, and its data."""
 
-import argparse
 import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import DisallowNone, Positional, arg
 
 from stepkit.base.options import Options
 from stepkit.base.recipe import make_part
+from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import parse_flags
+from stepkit.cli.parsing import Flags, Switch, first_operand, flag_names, parse_command
 from stepkit.cli.startup import import_tensorflow
+from stepkit.store.folder import RECIPE_COPY, glance_at_facts
+from stepkit.tools.recipe_files import import_recipe
 
 if TYPE_CHECKING:
     from stepkit.tools.load import Loaded
 
 
-def parser_for(command: str, description: str, *, with_data: bool) -> argparse.ArgumentParser:
-    epilog = "The flags of the recipe's config, such as --data, choose other data." if with_data else None
-    parser = argparse.ArgumentParser(f"stepkit {command}", description=description, epilog=epilog, allow_abbrev=False)
-    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a run or of a checkpoint")
-    parser.add_argument("--which", choices=["last", "best"], default="last", help="checkpoint (default: last)")
-    parser.add_argument("--best", dest="which", action="store_const", const="best", help="short for --which best")
-    if with_data:
-        parser.add_argument("--steps", type=int, help="batches to take (default: as in the run's evaluation)")
-        parser.add_argument("--devices", default="auto", help="as for train")
-    return parser
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    # the folder of a run or of a checkpoint
+    run: Annotated[Positional[Path], arg(metavar="RUN")]
+    # checkpoint
+    which: Literal["last", "best"] = "last"
+    # short for --which best
+    best: Switch = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags(RunFlags):
+    # batches to take (default: as in the run's evaluation)
+    steps: Annotated[DisallowNone[int | None], arg(help_behavior_hint="")] = None
+    # as for train
+    devices: str = "auto"
+
+
+def parse_for_run(kind: type[Flags], arguments: Sequence[str], *, prog: str) -> tuple[Flags, list[str]]:
+    """The command's own flags, and the arguments that are left for the config of the run that they name."""
+    run = Path(first_operand(kind, arguments, prog=prog)).expanduser()
+    return parse_command(kind, arguments, _clashing_fields(run, flag_names(kind)), prog=prog)
+
+
+def _clashing_fields(run: Path, flags: list[str]) -> list[str]:
+    """The recipe is imported only if the run's record shows a clash, since devices should be started before it."""
+    for folder in (run, run.resolve().parent.parent):  # The second is for a checkpoint.
+        if facts := glance_at_facts(folder):
+            break
+    if not (facts.get("recipe") and isinstance(facts.get("config"), dict) and facts["config"].keys() & flags):
+        return []
+    original = Path(facts["recipe"]["path"])
+    for source in filter(Path.is_file, (original, folder / RECIPE_COPY)):
+        import_tensorflow()
+        with redirect_stdout(sys.stderr):
+            return field_names(import_recipe(source, original.parent).config)  # A dict's keys are no flags.
+    return []
 
 
 @contextmanager
-def opened(asked: argparse.Namespace) -> Iterator["Loaded"]:
+def opened(asked: RunFlags) -> Iterator["Loaded"]:
     """Whatever is said meanwhile goes to stderr, which leaves stdout to the result."""
-    options = Options(devices=getattr(asked, "devices", "cpu"))
+    options = Options(devices=asked.devices if isinstance(asked, DataFlags) else "cpu")
     import_tensorflow()
     from stepkit.report.reporter import reporting
     from stepkit.step import devices
@@ -40,7 +73,7 @@ def opened(asked: argparse.Namespace) -> Iterator["Loaded"]:
 
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
         with devices.start(options.devices, threads=None).scope():
-            loaded = load_with_recipe(asked.run, asked.which)
+            loaded = load_with_recipe(asked.run, "best" if asked.best else asked.which)
         yield loaded
 
 
