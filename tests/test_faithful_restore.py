@@ -96,6 +96,11 @@ def test_hooks_and_load_reach_the_averaged_weights(devices):
     assert [stepkit.load("run", recipe=recipe, averaged=each).w.numpy() for each in (True, False)] == [-1.5, -2]
 
 
+def test_an_attribute_that_a_hook_sets_is_named(capsys):
+    fit(Projected, [floats(1)], hooks=[lambda step, _: setattr(step, "factor", 2.0)], run_dir="run")
+    assert "A hook has changed the Python attribute factor, which a resume would lose" in capsys.readouterr().err
+
+
 def test_a_schedule_that_restarts_is_named(capsys):
     class Scheduled(Line):
         def __init__(self):

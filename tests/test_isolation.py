@@ -1,5 +1,6 @@
 """A run leaves its process as it found it."""
 
+import logging
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,13 @@ def test_the_callers_generators_go_on_where_they_were(fails):
 def process_state():
     patched = keras.Layer.add_loss, layers.BatchNormalization._moments, gen_nn_ops.conv2d
     summing = keras.optimizers.SGD._all_reduce_sum_gradients, custom_gradient._graph_mode_decorator
-    return *patched, *summing, config.is_op_determinism_enabled(), random.getstate()
+    return (
+        *patched,
+        *summing,
+        config.is_op_determinism_enabled(),
+        random.getstate(),
+        logging.getLogger("stepkit").handlers,
+    )
 
 
 def test_runs_that_overlap_in_two_threads_leave_nothing_behind():

@@ -1,6 +1,6 @@
 """A built step with its plans. The driver calls the user's code through it, and so keeps the traces true."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, listing
+from stepkit.base.notices import notices
 from stepkit.data.specs import encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.progress import Progress
@@ -40,6 +41,7 @@ class Trainee:
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
         self._seed = setup.seed
+        self._is_saved = setup.is_saved
         self._strategy = setup.strategy
         self._team = setup.team
         self._sample_seeder = Seeder(setup.inventory, setup.strategy, setup.seed, "samples")
@@ -107,7 +109,9 @@ class Trainee:
         before, flags = Settings(self.record.step), read_flags(self.record.step)
         with OwnRandomness(self._seed, purpose, epoch):
             yield
-        if Settings(self.record.step).differ_from(before):
+        if (after := Settings(self.record.step)).differ_from(before):
+            if purpose == "hooks" and self._is_saved:
+                _warn_of_unsaved(after.reassigned_since(before))
             changed = {path: now for path, now in read_flags(self.record.step).items() if flags.get(path, now) != now}
             # A resume calls start_epoch again, but no hook.
             self.set_by_hooks |= {
@@ -155,3 +159,12 @@ class Trainee:
     def _name_of(self, plan: Plan) -> str:
         """Where each worker loads its own rows, each has its own shapes."""
         return plan.task.name + (f":{self._team.index}" if plan.task.gets_own_rows and self._team.index else "")
+
+
+def _warn_of_unsaved(paths: Iterable[tuple[str, ...]]) -> None:
+    if names := [".".join(path) for path in paths if path[-1] != "trainable"]:
+        notices.warning(
+            f"A hook has changed the Python attribute {listing(names[:3])}, which a resume would lose. "
+            "Keep it in a tf.Variable.",
+            extra={"has_check": True},
+        )

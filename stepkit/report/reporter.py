@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from stepkit.base.epoch import Logger, Values
 from stepkit.base.errors import RunFailed
-from stepkit.base.notices import notices
+from stepkit.base.notices import sending_messages_to
 from stepkit.report import text
 from stepkit.report.display import Activity, PlainDisplay, SilentDisplay
 from stepkit.report.log_file import stamped
@@ -79,14 +79,10 @@ class Reporter(logging.Handler):
 @contextmanager
 def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool) -> Iterator[Reporter]:
     reporter = Reporter(open_display(debugging=debugging), loggers) if is_chief else Reporter(SilentDisplay(), ())
-    before = (notices.handlers, notices.propagate, notices.level)
-    notices.handlers, notices.propagate = [reporter], False
-    notices.setLevel(logging.INFO)
     try:
-        yield reporter
+        with sending_messages_to(reporter):
+            yield reporter
     finally:
-        notices.handlers, notices.propagate, level = before
-        notices.setLevel(level)
         reporter.display.close()
         if reporter.records is not None:
             with suppress(RunFailed):  # Every event was flushed, or its failure raised, as it was written.

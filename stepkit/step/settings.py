@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from stepkit.step.walk import PLAIN_TYPES, is_container, walk
+from stepkit.step.walk import PLAIN_TYPES, Path, is_container, walk
 
 
 class Settings:
@@ -24,6 +24,12 @@ class Settings:
         changed = {path for path, _ in set(self._summary) ^ set(before._summary)}
         now = dict(self._found)
         return {".".join(path): now.get(path) for path in sorted(changed)}
+
+    def reassigned_since(self, before: "Settings") -> dict[Path, Any]:
+        """The numbers, texts and flags that were there before, and have another value now."""
+        earlier = dict(before._summary)
+        plain = ((path, value) for path, value in self._found if isinstance(value, (*PLAIN_TYPES, np.generic)))
+        return {path: value for path, value in plain if earlier.get(path, _summary(value)) != _summary(value)}
 
     def plain_values(self) -> dict[str, str]:
         """The numbers, texts and arrays, as they would read in any process."""

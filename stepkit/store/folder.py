@@ -12,7 +12,6 @@ from stepkit.base.errors import StepkitError
 from stepkit.base.notices import notices
 from stepkit.store.files import PARTIAL, replace_file, vacant_name, writing_to
 from stepkit.store.lock import LOCK, FolderLock
-from stepkit.store.lock import is_in_use as is_in_use
 
 FORMAT = 1
 RECIPE_COPY = "recipe.py"

@@ -7,8 +7,9 @@ from typing import Any
 from stepkit.base.epoch import ROW_KEYS, Row
 from stepkit.base.errors import StepkitError, listing
 from stepkit.driver.best import Best
-from stepkit.store.folder import is_in_use, is_run, read_facts
+from stepkit.store.folder import is_run, read_facts
 from stepkit.store.history import stored_rows
+from stepkit.store.lock import is_in_use
 
 Overview = dict[str, Any]
 _FACTS = ("config", "options", "devices", "plan", "threads", "precision", "versions")
@@ -40,7 +41,8 @@ def settings_of(overview: Overview) -> dict[str, Any]:
     """The config and the options, flat, with what `auto` came to."""
     options = {name: value for name, value in overview["options"].items() if name not in _NOT_COMPARED}
     options |= {name: overview[name] for name in ("devices", "plan", "threads", "precision")}
-    return {**flattened(overview["config"]), **options}
+    config = flattened(overview["config"])
+    return config | {f"options.{name}" if name in config else name: value for name, value in options.items()}
 
 
 def flattened(config: Any, name: str = "") -> dict[str, Any]:
