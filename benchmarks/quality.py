@@ -23,11 +23,11 @@ from keras import layers
 from verdicts import print_hardware, silently, train_silently, verdict
 
 import stepkit
+from stepkit.base.recipe_files import import_recipe, shipped_recipes
 from stepkit.driver.train import train_with
-from stepkit.step.averaging import averaged_weights
-from stepkit.step.inventory import Inventory
 from stepkit.step.record import record_of
-from stepkit.tools.recipe_files import import_recipe, shipped_recipes
+from stepkit.step.state.averaging import averaged_weights
+from stepkit.step.state.inventory import Inventory
 
 Score = tuple[str, float, str, float]  # What is measured, its value, the baseline and its value.
 

@@ -20,7 +20,7 @@ import numpy as np
 from racers.workloads import WORKLOADS, Workload
 from verdicts import print_hardware, verdict
 
-from stepkit.tools.children import Child, ChildFailed, Report
+from stepkit.children.child import Child, ChildFailed, Report
 
 QUALIFYING_ROUNDS = 3
 _THREADS = (0, 1)  # The library's default, and one.

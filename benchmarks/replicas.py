@@ -13,8 +13,8 @@ from racers.networks import losses_of, make_models
 from racers.workloads import WORKLOADS, Workload
 from verdicts import print_hardware, verdict
 
-from stepkit.step import devices
-from stepkit.tools.children import Child, Report
+from stepkit.children.child import Child, Report
+from stepkit.distribute import devices
 
 ROUNDS = 11
 

@@ -8,20 +8,20 @@ if TYPE_CHECKING:
     from stepkit.base.errors import StepkitError
     from stepkit.base.options import Options
     from stepkit.base.recipe import Recipe
-    from stepkit.data.arrays import Arrays
+    from stepkit.base.run import Run
     from stepkit.data.endless import endless
     from stepkit.data.images.loader import images
-    from stepkit.data.own_rows import OwnRows
-    from stepkit.data.sources import EachPass
-    from stepkit.driver.run import Run
+    from stepkit.data.sources.arrays import Arrays
+    from stepkit.data.sources.opening import EachPass
+    from stepkit.data.sources.own_rows import OwnRows
+    from stepkit.distribute.replicas import gather, share
     from stepkit.driver.train import train
-    from stepkit.step.averaging import averaged
-    from stepkit.step.minimize import minimize
-    from stepkit.step.replicas import gather, share
-    from stepkit.step.terms import Mean, Weighted
+    from stepkit.inference.load import load
+    from stepkit.inference.running import evaluate, predict
+    from stepkit.optimize.minimize import minimize
+    from stepkit.step.logs.terms import Mean, Weighted
+    from stepkit.step.state.averaging import averaged
     from stepkit.step.train_step import TrainStep
-    from stepkit.tools.inference import evaluate, predict
-    from stepkit.tools.load import load
 
 __all__ = [
     "Arrays", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "StepkitError", "Stop",
@@ -31,27 +31,27 @@ __all__ = [
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
 _HOMES = {
-    "Arrays": "data.arrays",
-    "EachPass": "data.sources",
+    "Arrays": "data.sources.arrays",
+    "EachPass": "data.sources.opening",
     "Epoch": "base.epoch",
-    "Mean": "step.terms",
+    "Mean": "step.logs.terms",
     "Options": "base.options",
-    "OwnRows": "data.own_rows",
+    "OwnRows": "data.sources.own_rows",
     "Recipe": "base.recipe",
-    "Run": "driver.run",
+    "Run": "base.run",
     "StepkitError": "base.errors",
     "Stop": "base.epoch",
     "TrainStep": "step.train_step",
-    "Weighted": "step.terms",
-    "averaged": "step.averaging",
+    "Weighted": "step.logs.terms",
+    "averaged": "step.state.averaging",
     "endless": "data.endless",
-    "evaluate": "tools.inference",
-    "gather": "step.replicas",
+    "evaluate": "inference.running",
+    "gather": "distribute.replicas",
     "images": "data.images.loader",
-    "load": "tools.load",
-    "minimize": "step.minimize",
-    "predict": "tools.inference",
-    "share": "step.replicas",
+    "load": "inference.load",
+    "minimize": "optimize.minimize",
+    "predict": "inference.running",
+    "share": "distribute.replicas",
     "train": "driver.train",
 }
 

@@ -15,7 +15,7 @@ PATIENCE_SECONDS = 180
 
 # Children are forked from a server that has imported TensorFlow but not started it, which saves seconds each.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["stepkit.cli.train", "stepkit.driver.train"])
+_FORKS.set_forkserver_preload(["stepkit.cli.commands.train", "stepkit.driver.train"])
 
 
 def _command(arguments, folder, output, environment, network):

@@ -11,9 +11,9 @@ from keras import layers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stepkit
-from stepkit.step.inventory import Inventory
 from stepkit.step.record import record_of
-from stepkit.store.shelf import find_checkpoint
+from stepkit.step.state.inventory import Inventory
+from stepkit.store.manager import find_checkpoint
 
 
 def floats(*values):

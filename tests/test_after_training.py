@@ -14,10 +14,10 @@ from steps import Line, assert_same_run, facts, fit, floats, gan_recipe, points,
 
 import stepkit
 from stepkit import StepkitError
+from stepkit.base.recipe_files import import_recipe
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.main import main
 from stepkit.store.config import as_json
-from stepkit.tools.recipe_files import import_recipe
 
 
 class Judged(Line):

@@ -14,8 +14,8 @@ from racers.workloads import Workload
 from steps import assert_close_weights, facts, fit
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from stepkit.cli.bench_table import print_table
-from stepkit.tools.bench import heats
+from stepkit.bench import heats
+from stepkit.cli.commands.bench_table import print_table
 
 RECIPE = """
 import os, signal

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from processes import RECIPES, Command
 
-from stepkit.tools.check.examine import examine, examine_resume
-from stepkit.tools.check.findings import CHECKS
-from stepkit.tools.check.gpu import gpu_risks
-from stepkit.tools.check.probe import Subject, probing
-from stepkit.tools.check.survey import Survey
-from stepkit.tools.check.verdict import results_of
-from stepkit.tools.recipe_files import import_recipe
-from stepkit.tools.setting import Setting
+from stepkit.base.recipe_files import import_recipe
+from stepkit.check.checks.gpu import gpu_risks
+from stepkit.check.examine import examine, examine_resume
+from stepkit.check.findings import CHECKS
+from stepkit.check.probe import Subject, probing
+from stepkit.check.survey import Survey
+from stepkit.check.verdict import results_of
+from stepkit.children.setting import Setting
 
 # The check, the severity, and words of the message. Nothing else may be found.
 PLANTED = {

@@ -12,7 +12,7 @@ from steps import Line, assert_same_run, checkpoints, facts, fit, floats, stored
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.store import shelf
+from stepkit.store import manager
 from stepkit.store.checkpoint import FILES, Damaged, read_checkpoint
 
 DATA = [floats(1, 1)] * 3
@@ -163,14 +163,14 @@ def test_training_goes_on_during_a_write_without_changing_what_is_written(device
         def forward(self, x):
             return {"loss": x * tf.reduce_sum(self.w)}
 
-    write = shelf.write_checkpoint
+    write = manager.write_checkpoint
     has_moved_on = threading.Event()
 
     def write_late(checkpoint, folder):
         assert has_moved_on.wait(60)
         write(checkpoint, folder)
 
-    monkeypatch.setattr(shelf, "write_checkpoint", write_late)
+    monkeypatch.setattr(manager, "write_checkpoint", write_late)
     loggers = [lambda _, iteration: iteration == 5 and has_moved_on.set()]
     fit(Large, DATA, epochs=3, log_every=1, loggers=loggers, devices=devices, run_dir="run")
     for iteration in (3, 6, 9):

@@ -166,12 +166,12 @@ def test_a_fault_in_reporting_costs_no_training(faulty):
 
 
 def test_calls_grow_to_many_steps_and_shrink_to_the_time_that_people_wait(monkeypatch):
+    from stepkit.distribute.coordinator import Coordinator
     from stepkit.driver import timing
-    from stepkit.step.team import Team
 
     class Clocked:
         is_cold, traces, now, cost = False, 0, 0.0, 0.001
-        task = SimpleNamespace(setup=SimpleNamespace(team=Team()))
+        task = SimpleNamespace(setup=SimpleNamespace(team=Coordinator()))
         wait = dict
 
         def advance(self, n):
@@ -180,7 +180,7 @@ def test_calls_grow_to_many_steps_and_shrink_to_the_time_that_people_wait(monkey
 
     plan = Clocked()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: plan.now)
-    pace = timing.Pace(plan)
+    pace = timing.CallSizer(plan)
     lengths = [pace.advance() for _ in range(8)]
     assert lengths[0] == 1 and 100 < lengths[-1] <= 1000 and pace.advance(None, 5) == 5
     plan.cost = 2.0

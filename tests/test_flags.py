@@ -14,7 +14,7 @@ from steps import Line, facts, fit, floats
 
 from stepkit import Options, StepkitError
 from stepkit.base.options import OPTION_NAMES
-from stepkit.cli import bench, check
+from stepkit.cli.commands import bench, check
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.main import main
 from stepkit.cli.parsing import first_operand, parse_command

@@ -11,9 +11,9 @@ from tensorflow.python.framework import config, kernels
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.driver.advice import explaining_tensorflow
+from stepkit.compat.advice import explaining_tensorflow
+from stepkit.distribute import cluster, cudnn_rnns, devices
 from stepkit.plans import loops
-from stepkit.step import cluster, cudnn_rnns, devices
 
 
 class Wide(Tagger):
@@ -141,7 +141,7 @@ def start_on_pretended_gpus(asked, right):
     tf.config.get_visible_devices = lambda kind: gpus
     tf.config.get_logical_device_configuration = lambda device: None
     tf.config.experimental.set_memory_growth = lambda gpu, on: calls.append(
-        (gpu, devices.upstream.runtime_has_started())
+        (gpu, devices.tf_runtime.runtime_has_started())
     )
     tf.distribute.MirroredStrategy = lambda names, cross_device_ops: calls.append((names, cross_device_ops))
     devices.start(asked, threads=1)

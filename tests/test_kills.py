@@ -12,7 +12,7 @@ import pytest
 from processes import RECIPES, Command, run
 from steps import checkpoints, ending, facts, stored_history
 
-from stepkit.store.shelf import find_checkpoint
+from stepkit.store.manager import find_checkpoint
 
 SMALL = RECIPES / "small.py"
 

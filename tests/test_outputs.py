@@ -16,7 +16,7 @@ from steps import fit
 
 import stepkit
 from stepkit.cli.main import main
-from stepkit.tools.export import export
+from stepkit.inference.export import export
 
 RECIPE = """
 import dataclasses, keras, numpy as np, stepkit, tensorflow as tf

@@ -107,7 +107,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_length_of_a_call_cannot_change_the_bits(devices, source, monkeypatch):
-    from stepkit.driver.timing import Pace
+    from stepkit.driver.timing import CallSizer
 
     def run_in_calls_of(length):
         calls = []
@@ -116,7 +116,7 @@ def test_the_length_of_a_call_cannot_change_the_bits(devices, source, monkeypatc
             calls.append(pace.plan.advance(length))
             return calls[-1]
 
-        monkeypatch.setattr(Pace, "advance", advance)
+        monkeypatch.setattr(CallSizer, "advance", advance)
         run = stepkit.train(gan_recipe(data=SOURCES[source]), epochs=2, devices=devices)
         assert max(calls) == min(length, 16)
         return run

@@ -10,7 +10,7 @@ from test_minimize import trained
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.data import arrays
+from stepkit.data.sources import arrays
 from stepkit.plans import loops, trials
 from stepkit.plans.plan import Plan
 
@@ -53,7 +53,7 @@ def test_a_fused_gan_with_every_kind_of_state_resumes_exactly():
 
 def test_fused_holds_only_data_that_fits_and_sees_it_change(monkeypatch, capsys):
     used, x = [], np.ones(4, np.float32)
-    monkeypatch.setitem(loops.LOOPS, loops.Picks, lambda *given: used.append(1) or loops.over_picks(*given))
+    monkeypatch.setitem(loops.LOOPS, loops.DeviceFeed, lambda *given: used.append(1) or loops.over_device_data(*given))
     options = {"plan": "fused", "epochs": 2, "hooks": [lambda *_: x.fill(3)]}
     assert fit(Line, stepkit.Arrays(x, 2), **options).step.w.numpy() == -8 and len(used) == 1
     monkeypatch.setattr(arrays, "_DEVICE_BYTES", 15)

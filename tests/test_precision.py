@@ -8,7 +8,7 @@ from steps import Line, Pair, assert_close_weights, assert_same_run, fit, floats
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.step import loss_scale
+from stepkit.optimize import loss_scale
 
 HALF = {"precision": "mixed_float16"}
 

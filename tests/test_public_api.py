@@ -7,10 +7,10 @@ import pytest
 from processes import ROOT
 
 import stepkit
+from stepkit.base.recipe_files import shipped_recipes
+from stepkit.check.findings import CHECKS
 from stepkit.cli import exits
 from stepkit.cli.main import COMMANDS, main
-from stepkit.tools.check.findings import CHECKS
-from stepkit.tools.recipe_files import shipped_recipes
 
 SIGNATURES = {
     "Arrays": "(arrays, batch_size, *, shuffle=True, drop_remainder=False)",

@@ -12,12 +12,12 @@ from steps import assert_same_run, checkpoints
 from test_check import checked, findings_in
 
 import stepkit
+from stepkit.base.recipe_files import import_recipe, shipped_recipes
 from stepkit.driver.train import train_with
-from stepkit.step.averaging import averaged_weights
-from stepkit.step.inventory import Inventory
+from stepkit.inference.export import export
 from stepkit.step.record import record_of
-from stepkit.tools.export import export
-from stepkit.tools.recipe_files import import_recipe, shipped_recipes
+from stepkit.step.state.averaging import averaged_weights
+from stepkit.step.state.inventory import Inventory
 
 IMAGES = {"data": "images.npz", "size": 4, "batch_size": 3}
 CONFIGS = {

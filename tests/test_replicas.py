@@ -17,7 +17,7 @@ import stepkit
 from stepkit import Mean, StepkitError, Weighted
 from stepkit.step import devices as device_setup
 from stepkit.store.checkpoint import read_manifest
-from stepkit.store.shelf import find_checkpoint
+from stepkit.store.manager import find_checkpoint
 
 
 @pytest.mark.parametrize("devices", ["cpu", "cpu:2", "cpu:3"])

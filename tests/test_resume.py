@@ -216,8 +216,8 @@ def test_data_that_does_not_repeat_is_named_and_the_run_goes_on(stop, capsys):
 
 
 def test_a_long_replay_is_named_with_the_fix(capsys, monkeypatch):
-    monkeypatch.setattr("stepkit.driver.replay._SETTLING_SECONDS", 0)
-    monkeypatch.setattr("stepkit.driver.replay._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("stepkit.driver.startup.replay._SETTLING_SECONDS", 0)
+    monkeypatch.setattr("stepkit.driver.startup.replay._PATIENCE_SECONDS", 0)
     for epochs in (2, 3):
         fit(Line, augmented, epochs=epochs, run_dir="run")
     out, err = capsys.readouterr()

@@ -11,7 +11,7 @@ import tensorflow as tf
 from steps import Line, checkpoints, facts, fit, floats, stored_history
 
 from stepkit import StepkitError
-from stepkit.store import shelf
+from stepkit.store import manager
 from stepkit.store.files import replace_file, writing_to
 from stepkit.store.lock import is_in_use
 
@@ -80,7 +80,7 @@ def test_a_folder_that_goes_ends_the_run_and_loses_no_work(step, action, kept_in
 
 
 def test_a_folder_that_is_renamed_during_the_last_save(monkeypatch, tmp_path, capsys):
-    write = shelf.write_checkpoint
+    write = manager.write_checkpoint
 
     def write_after_a_rename(checkpoint, folder):
         if Path("run").exists():
@@ -88,7 +88,7 @@ def test_a_folder_that_is_renamed_during_the_last_save(monkeypatch, tmp_path, ca
         assert is_in_use(Path("moved"))
         write(checkpoint, folder)
 
-    monkeypatch.setattr(shelf, "write_checkpoint", write_after_a_rename)
+    monkeypatch.setattr(manager, "write_checkpoint", write_after_a_rename)
     run = fit(Line, DATA, run_dir="run")
     assert (run.dir, checkpoints("moved"), facts("moved")["status"]) == (tmp_path / "moved", [3], "finished")
     assert "run was renamed to" in capsys.readouterr().err and not Path("run").exists()

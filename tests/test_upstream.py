@@ -11,7 +11,7 @@ from processes import ROOT
 from steps import mlp
 
 from stepkit import StepkitError
-from stepkit.step import upstream, wrappers
+from stepkit.compat import keras_internals, patches, tf_data, tf_graphs, tf_runtime
 
 
 def test_no_other_module_imports_private_names():
@@ -28,7 +28,7 @@ def test_autograph_converts_even_where_it_is_off_and_passes_our_errors_through()
         raise StepkitError("As it was written.")
 
     def traced(function):
-        return tf.function(tf.autograph.experimental.do_not_convert(lambda x: upstream.with_autograph(function)(x)))
+        return tf.function(tf.autograph.experimental.do_not_convert(lambda x: tf_graphs.with_autograph(function)(x)))
 
     assert traced(sign)(tf.constant(-2)) == -1
     with pytest.raises(StepkitError, match=r"^As it was written\.$"):
@@ -36,9 +36,9 @@ def test_autograph_converts_even_where_it_is_off_and_passes_our_errors_through()
 
 
 def test_functions_and_the_runtime():
-    assert [upstream.is_xla_compiled(tf.function(abs, jit_compile=each)) for each in (True, None)] == [True, False]
-    assert upstream.runtime_has_started()
-    assert [upstream.is_stateful(each) for each in ("PrintV2", "Add", "a_function")] == [True, False, False]
+    assert [tf_graphs.is_xla_compiled(tf.function(abs, jit_compile=each)) for each in (True, None)] == [True, False]
+    assert tf_runtime.runtime_has_started()
+    assert [tf_graphs.is_stateful(each) for each in ("PrintV2", "Add", "a_function")] == [True, False, False]
 
 
 def test_ops_and_traces_are_watched_and_inputs_replaced():
@@ -48,25 +48,25 @@ def test_ops_and_traces_are_watched_and_inputs_replaced():
 
     def wave(x):
         total = tf.add(x, x)
-        upstream.replace_input(total.op, 1, tf.sin(x))
+        tf_graphs.replace_input(total.op, 1, tf.sin(x))
         return total
 
     seen, x = [], tf.constant(1.0)
-    with upstream.watching_ops(doubling_sines), wrappers.noting_traces() as names:
+    with tf_graphs.watching_ops(doubling_sines), patches.noting_traces() as names:
         assert tf.function(wave, autograph=False)(x).numpy() == pytest.approx(1 + 2 * tf.sin(x).numpy())
     assert ("Sin", False) in seen and names == ["wave"]
     graph = tf.function(lambda: tf.function(tf.sin, jit_compile=True)(x)).get_concrete_function().graph
-    assert sum(map(upstream.must_compile, graph.as_graph_def().node)) == 1
+    assert sum(map(tf_graphs.must_compile, graph.as_graph_def().node)) == 1
 
 
 def test_global_randomness_is_swapped():
     def op_seeds(seed):
-        before = upstream.swap_global_randomness((seed, random.Random(seed), generator))
+        before = tf_runtime.swap_global_randomness((seed, random.Random(seed), generator))
         try:
             keras.random.uniform([])
             return tf.compat.v1.get_seed(None)
         finally:
-            upstream.swap_global_randomness(before)
+            tf_runtime.swap_global_randomness(before)
 
     generator = keras.random.SeedGenerator(1)
     assert op_seeds(5) == op_seeds(5) != op_seeds(6) and op_seeds(5)[0] == 5
@@ -77,12 +77,17 @@ def test_layers_and_their_variables():
     norm = layers.BatchNormalization()
     model = keras.Sequential([keras.Input([3]), keras.Sequential([norm])])
     model.trainable = False
-    assert norm in upstream.sublayers(model) and upstream.own_variables(model) == []
-    assert [each.name for each in upstream.own_variables(norm)] == ["gamma", "beta", "moving_mean", "moving_variance"]
-    assert [each.name for each in upstream.thawable_variables(model)] == ["gamma", "beta"]
+    assert norm in keras_internals.sublayers(model) and keras_internals.own_variables(model) == []
+    assert [each.name for each in keras_internals.own_variables(norm)] == [
+        "gamma",
+        "beta",
+        "moving_mean",
+        "moving_variance",
+    ]
+    assert [each.name for each in keras_internals.thawable_variables(model)] == ["gamma", "beta"]
     functional = keras.Model(model.inputs, model.outputs)
-    assert [upstream.is_layer_graph(each) for each in (model, functional, keras.Model())] == [True, True, False]
-    assert {"_layers", "_operations", "_functional"} <= upstream.bookkeeping_attributes() & {
+    assert [keras_internals.is_layer_graph(each) for each in (model, functional, keras.Model())] == [True, True, False]
+    assert {"_layers", "_operations", "_functional"} <= keras_internals.bookkeeping_attributes() & {
         *vars(model),
         *vars(functional),
     }
@@ -91,26 +96,26 @@ def test_layers_and_their_variables():
 def test_optimizers():
     optimizer, (kernel, bias) = keras.optimizers.SGD(0.5, use_ema=True), mlp(1).weights
     optimizer.apply([tf.ones_like(kernel)], [kernel])
-    assert upstream.knows_variable(optimizer, kernel) and not upstream.knows_variable(optimizer, bias)
-    assert [each is kernel for each in upstream.trained_variables(optimizer)] == [True]
-    assert upstream.learning_rate_source(optimizer).numpy() == 0.5
-    ((variable, average),) = upstream.moving_averages(optimizer)
+    assert keras_internals.knows_variable(optimizer, kernel) and not keras_internals.knows_variable(optimizer, bias)
+    assert [each is kernel for each in keras_internals.trained_variables(optimizer)] == [True]
+    assert keras_internals.learning_rate_source(optimizer).numpy() == 0.5
+    ((variable, average),) = keras_internals.moving_averages(optimizer)
     assert variable is kernel and (average.numpy() == kernel.numpy()).all()
 
 
 def test_endless_datasets():
     unknown = tf.data.Dataset.range(3).repeat().filter(lambda _: True)
     finite = tf.data.Dataset.range(3).filter(lambda _: True)
-    assert upstream.dataset_is_endless(unknown.batch(2)) and upstream.dataset_is_endless(
+    assert tf_data.dataset_is_endless(unknown.batch(2)) and tf_data.dataset_is_endless(
         tf.data.Dataset.zip(unknown, unknown)
     )
     for dataset in (finite, unknown.take(2), unknown.take_while(lambda x: x < 2), tf.data.Dataset.zip(unknown, finite)):
-        assert not upstream.dataset_is_endless(dataset)
+        assert not tf_data.dataset_is_endless(dataset)
 
 
 def test_added_losses_of_every_call_are_collected():
     layer = layers.ActivityRegularization(l1=1.0)
-    with wrappers.collecting_added_losses() as added:
+    with patches.collecting_added_losses() as added:
         layer(tf.ones([1, 1]))
         layer(tf.ones([1, 3]))
     layer(tf.ones([1, 5]))
@@ -118,18 +123,18 @@ def test_added_losses_of_every_call_are_collected():
 
 
 def test_determinism_is_turned_off_again():
-    with upstream.op_determinism(), pytest.raises(RuntimeError, match="determinism is enabled"):
-        before = upstream.swap_global_randomness((None, None, None))
+    with tf_runtime.op_determinism(), pytest.raises(RuntimeError, match="determinism is enabled"):
+        before = tf_runtime.swap_global_randomness((None, None, None))
         try:
             tf.random.normal([])
         finally:
-            upstream.swap_global_randomness(before)
-    assert not upstream.config.is_op_determinism_enabled()
+            tf_runtime.swap_global_randomness(before)
+    assert not tf_runtime.config.is_op_determinism_enabled()
 
 
 def test_batch_norm_takes_other_moments():
     norm = layers.BatchNormalization(momentum=0.0)
-    with wrappers.computing_moments_with(lambda layer, x, mask: (tf.constant([7.0]), tf.constant([9.0]))):
+    with patches.computing_moments_with(lambda layer, x, mask: (tf.constant([7.0]), tf.constant([9.0]))):
         norm(tf.ones([2, 1]), training=True)
     assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == (7, 9)
     norm(tf.ones([2, 1]), training=True)
@@ -150,7 +155,7 @@ def test_image_ops_go_through_another_caller():
         ]
         return [float(tf.reduce_sum(each)) for each in images]
 
-    with wrappers.calling_image_ops_with(lambda op, x: op(10 * x)):
+    with patches.calling_image_ops_with(lambda op, x: op(10 * x)):
         assert totals() == [40, 80, 40, 10, 10, 80]
     assert totals() == [4, 8, 4, 1, 1, 8]
 
@@ -161,6 +166,6 @@ def test_an_optimizer_can_be_kept_from_summing():
         w, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
         optimizer.build([w])
     strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
-    with wrappers.applying_summed_gradients([optimizer], strategy, branches=False):
+    with patches.applying_summed_gradients([optimizer], strategy, branches=False):
         strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [w]))
     assert w.numpy() == -3 and strategy.extended._use_merge_call()

@@ -9,7 +9,7 @@ from stepkit.base.errors import RunFailed, StepkitError, listing, suggestion
 from stepkit.cli import exits
 from stepkit.cli.pipes import surviving_closed_pipes
 
-# Each is a module here with `main(arguments) -> exit code`, imported only when it is run.
+# Each is a module in `commands` with `main(arguments) -> exit code`, imported only when it is run.
 COMMANDS = {
     "train": "train a recipe, or continue its run",
     "check": "look for silent faults in a recipe's step, on the CPU",
@@ -50,7 +50,7 @@ def _run(arguments: Sequence[str]) -> int:
         if (command := arguments[0]) not in COMMANDS:
             near = suggestion(command, COMMANDS)
             raise StepkitError(f"There is no command '{command}'.{near} The commands are: {listing(COMMANDS)}.")
-        return importlib.import_module(f"stepkit.cli.{command}").main(arguments[1:])
+        return importlib.import_module(f"stepkit.cli.commands.{command}").main(arguments[1:])
     except StepkitError as error:
         print(f"Error: {error}", file=sys.stderr)
         return exits.FAILED if isinstance(error, RunFailed) else exits.BAD_INPUT

@@ -12,15 +12,15 @@ from tyro.conf import DisallowNone, Positional, arg
 
 from stepkit.base.options import Options
 from stepkit.base.recipe import make_part
+from stepkit.base.recipe_files import import_recipe
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.parsing import Flags, Switch, first_operand, flag_names, parse_command
 from stepkit.cli.startup import import_tensorflow
-from stepkit.store.folder import RECIPE_COPY, glance_at_facts
-from stepkit.tools.recipe_files import import_recipe
+from stepkit.store.folder import RECIPE_COPY, glance_at_metadata
 
 if TYPE_CHECKING:
-    from stepkit.tools.load import Loaded
+    from stepkit.inference.load import Loaded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +50,11 @@ def parse_for_run(kind: type[Flags], arguments: Sequence[str], *, prog: str) -> 
 def _clashing_fields(run: Path, flags: list[str]) -> list[str]:
     """The recipe is imported only if the run's record shows a clash, since devices should be started before it."""
     for folder in (run, run.resolve().parent.parent):  # The second is for a checkpoint.
-        if facts := glance_at_facts(folder):
+        if metadata := glance_at_metadata(folder):
             break
-    if not (facts.get("recipe") and isinstance(facts.get("config"), dict) and facts["config"].keys() & flags):
+    if not (metadata.get("recipe") and isinstance(metadata.get("config"), dict) and metadata["config"].keys() & flags):
         return []
-    original = Path(facts["recipe"]["path"])
+    original = Path(metadata["recipe"]["path"])
     for source in filter(Path.is_file, (original, folder / RECIPE_COPY)):
         import_tensorflow()
         with redirect_stdout(sys.stderr):
@@ -67,9 +67,9 @@ def opened(asked: RunFlags) -> Iterator["Loaded"]:
     """Whatever is said meanwhile goes to stderr, which leaves stdout to the result."""
     options = Options(devices=asked.devices if isinstance(asked, DataFlags) else "cpu")
     import_tensorflow()
+    from stepkit.distribute import devices
+    from stepkit.inference.load import load_with_recipe
     from stepkit.report.reporter import reporting
-    from stepkit.step import devices
-    from stepkit.tools.load import load_with_recipe
 
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
         with devices.start(options.devices, threads=None).scope():

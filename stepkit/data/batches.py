@@ -12,13 +12,13 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError, kind_of
 
 # Enough steps to hide the cost of a call, and little enough to stay near the processor's cache.
-BLOCK_BYTES = 8 * 2**20
+FEED_BYTES = 8 * 2**20
 
 COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)
 
 
 @dataclass(frozen=True)
-class Block:
+class StackedFeed:
     """Consecutive batches of one shape, stacked along a new first axis. A graph takes it as an argument."""
 
     spec: Any  # Of one batch.
@@ -27,7 +27,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Picks:
+class DeviceFeed:
     """Consecutive batches, as row numbers into arrays that stay on the device."""
 
     spec: Any  # Of one batch.
@@ -37,8 +37,8 @@ class Picks:
     steps: int
 
 
-def block_of_one(batch: Any) -> Block:
-    return Block(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
+def feed_of_one(batch: Any) -> StackedFeed:
+    return StackedFeed(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
 
 
 def on_host(batch: Any, *, copy: bool) -> Any:

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepkit.data.batches import Block, Picks, spec_of
+from stepkit.data.batches import DeviceFeed, StackedFeed, spec_of
 from stepkit.data.fault import Fault
 
 
 @dataclass
-class Pipe:
+class IteratorFeed:
     """A tf.data iterator that a graph reads by itself. It is one batch ahead, to see the end of a pass."""
 
     spec: Any  # Of one batch.
@@ -23,7 +23,7 @@ class Pass(ABC):
     length: int | None = None  # In batches, where that is known.
     examples: int | None = None
     endless = False
-    fits_on_device = False  # It gives `picks`.
+    fits_on_device = False  # It gives a `device_feed`.
     skips_freely = False  # Without making the batches.
     holds_own_rows = False  # Its batches are this worker's part of the global ones.
 
@@ -44,14 +44,14 @@ class Pass(ABC):
         return spec_of(self.peek())
 
     @abstractmethod
-    def feed(self, limit: int) -> Block | Pipe:
+    def feed(self, limit: int) -> StackedFeed | IteratorFeed:
         """Up to `limit` batches for a graph to run on. The caller then adds to `offset`."""
 
     @abstractmethod
     def skip(self, limit: int) -> int:
         """Drops up to `limit` batches, and says how many. The caller then adds to `offset`."""
 
-    def picks(self, limit: int) -> Picks | None:
+    def device_feed(self, limit: int) -> DeviceFeed | None:
         """Like `feed`, from data that stays on the device. None where a batch has to be fed."""
         return None
 

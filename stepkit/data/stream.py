@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepkit.base.errors import StepkitError
+from stepkit.compat.global_rng import derive_seed
 from stepkit.data.batches import fingerprint
 from stepkit.data.passes import Pass
-from stepkit.data.sources import EachPass, checked_source, is_single_use, open_pass, passes_are_independent
-from stepkit.step.randomness import derive_seed
-from stepkit.step.replicas import Portion
+from stepkit.data.sources.opening import EachPass, checked_source, is_single_use, open_pass, passes_are_independent
+from stepkit.distribute.replicas import ReplicaRange
 
 _REPLAY_STRIDE = 16
 
@@ -25,10 +25,12 @@ class Position:
 
 
 class Stream:
-    def __init__(self, source: Any, seed: int, portion: Portion | None = None, *, for_training: bool) -> None:
+    def __init__(
+        self, source: Any, seed: int, replica_range: ReplicaRange | None = None, *, for_training: bool
+    ) -> None:
         self.name = "The training data" if for_training else "The evaluation data"
         self._source = checked_source(source, self.name)
-        self._portion = portion or Portion()
+        self._replica_range = replica_range or ReplicaRange()
         self._seed = seed
         self._for_training = for_training
         self._passes = 0
@@ -135,7 +137,7 @@ class Stream:
 
     def _open(self, number: int) -> Pass:
         seed = derive_seed(self._seed, "training" if self._for_training else "evaluation", number)
-        opened = open_pass(self._source, seed, self._portion, repeat=self._for_training, after=self._pass)
+        opened = open_pass(self._source, seed, self._replica_range, repeat=self._for_training, after=self._pass)
         if opened.ended:
             raise StepkitError(self._why_empty())
         self._pass, self._passes, self._was_read = opened, number, True

@@ -1,1 +1,1 @@
-"""The outer loop: restore, epochs, evaluate, hooks, save."""
+"""The outer loop: epochs, evaluation, hooks and saves."""

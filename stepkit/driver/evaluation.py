@@ -4,10 +4,10 @@ import time
 
 from stepkit.base.epoch import Values
 from stepkit.driver.job import Job
-from stepkit.driver.timing import Pace
+from stepkit.driver.timing import CallSizer
 from stepkit.plans.plan import Plan
 from stepkit.report.display import Activity
-from stepkit.step.averaging import averaged_weights
+from stepkit.step.state.averaging import averaged_weights
 
 _GRACE_SECONDS = 0.5  # An evaluation that ends this soon is not given up for a signal.
 
@@ -15,11 +15,11 @@ _GRACE_SECONDS = 0.5  # An evaluation that ends this soon is not given up for a 
 class Evaluation:
     def __init__(self, job: Job, plan: Plan) -> None:
         self._plan = plan
-        self._pace = Pace(plan)
+        self._sizer = CallSizer(plan)
         self._steps = job.options.eval_steps
         self._display = job.reporter.display
         self._interrupts = job.interrupts
-        self._team = job.team
+        self._coordinator = job.coordinator
 
     def run(self) -> Values | None:
         """The values as `val_<name>`, or None if a signal cut it short."""
@@ -28,9 +28,11 @@ class Evaluation:
         with averaged_weights(plan.task.setup.inventory):
             plan.task.reset()
             while not (plan.done == self._steps or plan.stream.current.ended):
-                if self._interrupts.signal() and self._team.from_chief("the clock", time.monotonic() > grace_ends):
+                if self._interrupts.signal() and self._coordinator.from_chief(
+                    "the clock", time.monotonic() > grace_ends
+                ):
                     return None
-                self._pace.advance(self._steps and self._steps - plan.done)
+                self._sizer.advance(self._steps and self._steps - plan.done)
                 self._show()
             values = plan.task.read()
         plan.stream.rewind()
@@ -42,4 +44,4 @@ class Evaluation:
     def _show(self) -> None:
         if self._display.wants_activity():
             total = min(filter(None, [self._steps, self._plan.stream.current.length]), default=None)
-            self._display.activity(Activity("evaluating", self._plan.done, total, self._pace.steps_per_second))
+            self._display.activity(Activity("evaluating", self._plan.done, total, self._sizer.steps_per_second))

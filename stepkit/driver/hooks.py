@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from stepkit.base.epoch import ROW_KEYS, Epoch, Hook, Row, Stop
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.base.notices import notices
-from stepkit.plans.metrics import flattened
+from stepkit.base.log import logger
+from stepkit.step.logs.metrics import flattened
 
 
 def call_hooks(hooks: Sequence[Hook], step: Any, row: Row, history: list[Row], run_dir: Path | None) -> Stop | None:
@@ -26,7 +26,7 @@ def call_hooks(hooks: Sequence[Hook], step: Any, row: Row, history: list[Row], r
             for key, value in answer.items():
                 row.update(flattened(str(key), value))
         elif answer is not None and not tf.is_tensor(answer):  # A lambda that assigns a variable returns it.
-            notices.warning(
+            logger.warning(
                 f"The hook {name} returned {kind_of(answer)}, which is ignored. "
                 "Return None, a dict of metrics, or stepkit.Stop('why')."
             )

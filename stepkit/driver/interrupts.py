@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from stepkit.base.run import Status
 from stepkit.base.signals import pause_signals
-from stepkit.driver.run import Status
-from stepkit.step.team import Team
+from stepkit.distribute.coordinator import Coordinator
 
 
 class Request(NamedTuple):
@@ -20,7 +20,7 @@ class Request(NamedTuple):
 class Interrupts:
     def __init__(self, max_seconds: float | None) -> None:
         self.signalled: Request | None = None  # In this process.
-        self.team = Team()
+        self.coordinator = Coordinator()
         self.has_work_to_save = False  # Until then, Ctrl-C leaves at once.
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self._ctrl_c_count = 0
@@ -50,7 +50,7 @@ class Interrupts:
                 signal.signal(number, handler)
 
     def _agreed(self, own: Request | None) -> Request | None:
-        first = self.team.first("signals", own)
+        first = self.coordinator.first("signals", own)
         return first and Request(*first)
 
     def _on_signal(self, number: int, _: object) -> None:

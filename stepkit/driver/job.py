@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from stepkit.base.options import Options
 from stepkit.base.recipe import Recipe
+from stepkit.distribute.coordinator import Coordinator
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.storage import Storage
 from stepkit.report.reporter import Reporter
-from stepkit.step.team import Team
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Job:
     options: Options
     source: Path | None  # The recipe's file, if it came from one.
     strategy: tf.distribute.Strategy
-    team: Team
+    coordinator: Coordinator
     storage: Storage | None  # Only the chief has it.
     reporter: Reporter
     interrupts: Interrupts
@@ -34,4 +34,4 @@ class Job:
 
     def wants_activity(self) -> bool:
         """To show metrics, every worker must take part in reading them."""
-        return self.team.from_chief("the display", self.reporter.display.wants_activity())
+        return self.coordinator.from_chief("the display", self.reporter.display.wants_activity())

@@ -1,23 +1,30 @@
 """The steps of an epoch, cut into calls at each place where something is to be logged or saved."""
 
 from stepkit.base.spans import parse_interval
+from stepkit.driver.checkpointing import Checkpointer
 from stepkit.driver.job import Job
-from stepkit.driver.keeper import Keeper
-from stepkit.driver.narrator import Narrator
 from stepkit.driver.progress import Progress
-from stepkit.driver.timing import Cadence, Pace
-from stepkit.driver.trainee import Trainee
+from stepkit.driver.progress_logger import ProgressLogger
+from stepkit.driver.step_runner import StepRunner
+from stepkit.driver.timing import Cadence, CallSizer
 
 
 class Stepper:
-    def __init__(self, job: Job, trainee: Trainee, progress: Progress, keeper: Keeper, narrator: Narrator) -> None:
-        self.pace = Pace(trainee.training)
+    def __init__(
+        self,
+        job: Job,
+        runner: StepRunner,
+        progress: Progress,
+        checkpointer: Checkpointer,
+        progress_logger: ProgressLogger,
+    ) -> None:
+        self.sizer = CallSizer(runner.training)
         self._job = job
-        self._trainee = trainee
+        self._runner = runner
         self._progress = progress
-        self._keeper = keeper
-        self._narrator = narrator
-        self._logs = Cadence(parse_interval("log_every", job.options.log_every), job.team)
+        self._checkpointer = checkpointer
+        self._progress_logger = progress_logger
+        self._logs = Cadence(parse_interval("log_every", job.options.log_every), job.coordinator)
         self._logged_at = progress.iteration
 
     def train_epoch(self) -> None:
@@ -29,22 +36,22 @@ class Stepper:
             self._report()
             if progress.epoch_is_trained or progress.is_over(self._job.options):  # Either end logs and saves.
                 return
-            self._keeper.require_folder()
+            self._checkpointer.require_folder()
             if self._job.interrupts.request():
                 return
-            if self._keeper.cadence.is_due(progress.iteration):
-                self._keeper.save_new_steps()
+            if self._checkpointer.cadence.is_due(progress.iteration):
+                self._checkpointer.save_new_steps()
 
     def _advance(self) -> None:
         """A fault inside a step leaves from here, unsaved, since its update may be half made."""
         progress, total, length = self._progress, self._job.options.steps, self._job.options.steps_per_epoch
-        plan = self._trainee.training
+        plan = self._runner.training
         before = plan.done
         with plan.stream.holding_back_its_fault():
-            self.pace.advance(
+            self.sizer.advance(
                 None if total is None else total - progress.iteration,
                 None if length is None else max(1, length - progress.epoch_steps),
-                self._keeper.cadence.steps_left(progress.iteration),
+                self._checkpointer.cadence.steps_left(progress.iteration),
                 self._logs.steps_left(progress.iteration),
             )
         if steps := plan.done - before:
@@ -53,11 +60,11 @@ class Stepper:
             progress.epoch_is_trained = plan.stream.current.ended if length is None else progress.epoch_steps >= length
 
     def _report(self) -> None:
-        with self._keeper.saving_on_a_fault(first=self._log_if_due):
-            self._trainee.training.stream.current.fault.raise_if_any()
-            self._keeper.watch()
+        with self._checkpointer.saving_on_a_fault(first=self._log_if_due):
+            self._runner.training.stream.current.fault.raise_if_any()
+            self._checkpointer.watch()
             if self._job.wants_activity():
-                self._narrator.training(self.pace.steps_per_second)
+                self._progress_logger.training(self.sizer.steps_per_second)
             self._log_if_due()
 
     def _log_if_due(self) -> None:
@@ -66,5 +73,5 @@ class Stepper:
             return
         if self._logs.is_due(progress.iteration):
             self._logged_at = progress.iteration
-            self._narrator.log_point(self._trainee.training.task.read() | self._trainee.optimizer_values())
+            self._progress_logger.log_point(self._runner.training.task.read() | self._runner.optimizer_values())
             self._logs.restart()

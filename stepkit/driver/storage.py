@@ -8,14 +8,14 @@ from typing import Any
 from stepkit.base.epoch import Row
 from stepkit.base.errors import Diverged, RunFailed, StepkitError
 from stepkit.base.options import Options
+from stepkit.base.run import Status
 from stepkit.driver.progress import Progress
-from stepkit.driver.run import Status
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.files import vacant_name, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder
 from stepkit.store.history import read_history, write_history
+from stepkit.store.manager import CheckpointManager
 from stepkit.store.saver import Saver
-from stepkit.store.shelf import Shelf
 
 
 class Storage:
@@ -27,23 +27,23 @@ class Storage:
         self._keep = keep
 
     def last_checkpoint(self) -> tuple[Path, Checkpoint] | None:
-        if not self.folder.facts:
+        if not self.folder.metadata:
             return None
-        shelf = Shelf(self.folder.usable_path() / "checkpoints")
+        manager = CheckpointManager(self.folder.usable_path() / "checkpoints")
         with writing_to(self.path):
-            shelf.tidy()
-        found = shelf.newest(move_damaged=True)
-        if found is None and self.folder.facts.get("has_saved"):
+            manager.tidy()
+        found = manager.newest(move_damaged=True)
+        if found is None and self.folder.metadata.get("has_saved"):
             raise StepkitError(
-                f"{self.path} has lost its checkpoints. Put them back in {shelf.path}, or start over with --fresh."
+                f"{self.path} has lost its checkpoints. Put them back in {manager.path}, or start over with --fresh."
             )
         return found
 
-    def begin(self, facts: dict[str, Any], source: Path | None) -> None:
+    def begin(self, metadata: dict[str, Any], source: Path | None) -> None:
         code = source and source.read_bytes()  # It may lie in the folder that is about to be moved aside.
         self.folder.claim()
-        recipe = facts["recipe"] or self.folder.facts.get("recipe")
-        self.folder.note(**{**facts, "recipe": recipe}, keep=self._keep, status="running")
+        recipe = metadata["recipe"] or self.folder.metadata.get("recipe")
+        self.folder.note(**{**metadata, "recipe": recipe}, keep=self._keep, status="running")
         self.has_begun = True
         if code:
             self.folder.write(lambda here: _keep_older_recipe(here / RECIPE_COPY, code))
@@ -51,10 +51,10 @@ class Storage:
 
     def reopen_for_its_ending(self, progress: Progress, options: Options) -> bool:
         """Whether the last start did all its `steps`, within an epoch, and ended before it had reported them."""
-        facts = self.folder.facts
-        if not progress.epoch_steps or facts["status"] == "finished" or progress.epoch_is_trained:
+        metadata = self.folder.metadata
+        if not progress.epoch_steps or metadata["status"] == "finished" or progress.epoch_is_trained:
             return False
-        if not progress.iteration == options.steps == facts["options"]["steps"]:
+        if not progress.iteration == options.steps == metadata["options"]["steps"]:
             return False
         self.folder.note(status="running")
         self.has_begun = True
@@ -81,7 +81,7 @@ class Storage:
     def end(self, status: Status, *, reached_its_total: bool) -> None:
         """A run that died just after its last save is marked by the next start."""
         self.saver.wait()
-        if self.has_begun or (reached_its_total and self.folder.facts["status"] in ("running", "failed")):
+        if self.has_begun or (reached_its_total and self.folder.metadata["status"] in ("running", "failed")):
             self.folder.note(status=status)
 
 
@@ -97,7 +97,7 @@ def open_storage(options: Options, *, keep_is_given: bool) -> Iterator[Storage |
         return
     folder = RunFolder(options.run_dir, fresh=options.fresh)
     # Leaving a flag out must not delete checkpoints.
-    storage = Storage(folder, options.keep if keep_is_given else max(options.keep, folder.facts.get("keep", 0)))
+    storage = Storage(folder, options.keep if keep_is_given else max(options.keep, folder.metadata.get("keep", 0)))
     try:
         yield storage
         storage.saver.close()

@@ -3,8 +3,8 @@
 import time
 
 from stepkit.base.spans import Interval
+from stepkit.distribute.coordinator import Coordinator
 from stepkit.plans.plan import Plan
-from stepkit.step.team import Team
 
 _CALL_SECONDS = 0.3  # The display and signals wait for a call to end.
 _GROWTH = 4
@@ -12,7 +12,7 @@ _LONGEST_CALL = 2**20
 _RATE_MEMORY = 0.85
 
 
-class Pace:
+class CallSizer:
     """Advances a plan in calls that last about as long as people will wait."""
 
     def __init__(self, plan: Plan) -> None:
@@ -27,7 +27,7 @@ class Pace:
     def advance(self, *limits: int | None) -> int:
         """One call, of no more steps than any limit."""
         # After a change the step may be far slower. A worker can only go as far as all the others.
-        self._length = min(self.plan.task.setup.team.gather("a call", 1 if self.plan.is_cold else self._length))
+        self._length = min(self.plan.task.setup.coordinator.gather("a call", 1 if self.plan.is_cold else self._length))
         began, traces = time.perf_counter(), self.plan.traces
         steps = self.plan.advance(min([self._length, *(limit for limit in limits if limit is not None)]))
         self.plan.wait()
@@ -44,8 +44,8 @@ class Pace:
 class Cadence:
     """Comes due at each multiple of some steps, or when some time has passed."""
 
-    def __init__(self, interval: Interval, team: Team) -> None:
-        self._team = team
+    def __init__(self, interval: Interval, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._interval = interval
         self.restart()
 
@@ -60,4 +60,6 @@ class Cadence:
         if self._interval.steps is not None:
             return iteration % self._interval.steps == 0
         seconds = self._interval.seconds
-        return seconds is not None and self._team.from_chief("the clock", time.monotonic() - self._since >= seconds)
+        return seconds is not None and self._coordinator.from_chief(
+            "the clock", time.monotonic() - self._since >= seconds
+        )

@@ -8,25 +8,25 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.base.notices import notices
+from stepkit.base.log import logger
 from stepkit.base.options import Options, override
 from stepkit.base.recipe import Recipe
+from stepkit.base.run import Run, Status
 from stepkit.base.spans import parse_duration
-from stepkit.driver.advice import explaining_tensorflow
-from stepkit.driver.changes import recorded_threads
+from stepkit.compat.advice import explaining_tensorflow
+from stepkit.compat.numerics import computing_with
+from stepkit.distribute import devices
+from stepkit.distribute.cluster import Cluster, find_cluster
+from stepkit.distribute.coordinator import Coordinator
+from stepkit.distribute.workers import Workers
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
-from stepkit.driver.run import Run, Status
-from stepkit.driver.start import Start, start
+from stepkit.driver.startup.changes import recorded_threads
+from stepkit.driver.startup.start import Start, start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
-from stepkit.step import devices
-from stepkit.step.cluster import Cluster, find_cluster
-from stepkit.step.numerics import computing_with
-from stepkit.step.team import Team
-from stepkit.step.workers import Workers
-from stepkit.store.folder import glance_at_facts
+from stepkit.store.folder import glance_at_metadata
 
 
 def train(recipe: Recipe, **options: Any) -> Run:
@@ -54,24 +54,24 @@ def open_job(recipe: Recipe, options: Options, source: Path | None, *, keep_is_g
         computing_with(options.precision, deterministic=options.deterministic),
         reporting(recipe.loggers, debugging=options.plan == "eager", is_chief=is_chief) as reporter,
     ):
-        strategy, team = _start_devices(options, cluster)
-        interrupts.team = team
+        strategy, coordinator = _start_devices(options, cluster)
+        interrupts.coordinator = coordinator
         with (
-            team.working(),
+            coordinator.working(),
             open_storage(options, keep_is_given=keep_is_given) if is_chief else nullcontext() as storage,
             reporter.logging_failure(),
-            team.explaining(),
+            coordinator.explaining(),
             explaining_tensorflow(),
         ):
-            yield Job(recipe, options, source, strategy, team, storage, reporter, interrupts)
+            yield Job(recipe, options, source, strategy, coordinator, storage, reporter, interrupts)
 
 
-def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distribute.Strategy, Team]:
-    recorded = {} if options.fresh else glance_at_facts(options.run_dir)
+def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distribute.Strategy, Coordinator]:
+    recorded = {} if options.fresh else glance_at_metadata(options.run_dir)
     patience = parse_duration("peer_timeout", options.peer_timeout) or 0
     usual_threads = recorded_threads(recorded, cluster.index if cluster else 0)
     strategy = devices.start(options.devices, options.threads, usual_threads, cluster, patience)
-    return strategy, Team() if cluster is None else Workers(cluster, strategy, patience)
+    return strategy, Coordinator() if cluster is None else Workers(cluster, strategy, patience)
 
 
 def run_job(job: Job, started: Start) -> Run:
@@ -81,15 +81,15 @@ def run_job(job: Job, started: Start) -> Run:
     job.interrupts.has_work_to_save = True
     request = (job.interrupts.signal() or loop.run()) if has_work else None
     if not has_work and job.options.init_from is not None and not loop.progress.iteration:
-        loop.keeper.save()  # So that the run holds what it was started from.
+        loop.checkpointer.save()  # So that the run holds what it was started from.
     status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
     status = request.status if request else status
     if job.storage is not None:
         job.storage.end(status, reached_its_total=0 not in (job.options.epochs, job.options.steps))
         if job.storage.folder.has_moved:
-            notices.warning(job.storage.whereabouts())
-    loop.narrator.ending(request, trained=has_work)
-    return Run(loop.trainee.record.step, job.run_dir, status, loop.history)
+            logger.warning(job.storage.whereabouts())
+    loop.progress_logger.ending(request, trained=has_work)
+    return Run(loop.runner.record.step, job.run_dir, status, loop.history)
 
 
 def _begin(job: Job, started: Start) -> bool:
@@ -99,25 +99,25 @@ def _begin(job: Job, started: Start) -> bool:
         # A start with nothing to train only looks at the run, so its conditions are not those of the run.
         lacks_its_ending = job.storage.reopen_for_its_ending(progress, job.options)
     elif job.storage is not None:
-        job.storage.begin(started.facts, job.source)
-    return job.team.from_chief("the ending", lacks_its_ending)
+        job.storage.begin(started.metadata, job.source)
+    return job.coordinator.from_chief("the ending", lacks_its_ending)
 
 
 def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
     progress, history = started.progress, []
     if job.storage is not None:
         history = job.storage.history_through(progress.epochs)
-        job.storage.saver.prepare(started.trainee.inventory)
-    history = job.team.from_chief("the history", history)
-    if job.options.steps_per_epoch is None and started.trainee.training.stream.turns_out_ended_at(progress.position):
+        job.storage.saver.prepare(started.runner.inventory)
+    history = job.coordinator.from_chief("the history", history)
+    if job.options.steps_per_epoch is None and started.runner.training.stream.turns_out_ended_at(progress.position):
         progress.epoch_is_trained = progress.epoch_steps > 0
     # A run that awaits an evaluation has not reported its last step.
     kept_through = progress.iteration - (progress.epoch_is_trained or lacks_its_ending)
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
-    loop = Loop(job, started.trainee, progress, history)
-    loop.narrator.summary(started.facts, started.why_this_plan, job.run_dir)
+    loop = Loop(job, started.runner, progress, history)
+    loop.progress_logger.summary(started.metadata, started.why_this_plan, job.run_dir)
     for sentence in started.restored:
-        notices.info(sentence)
+        logger.info(sentence)
     if progress.iteration and not progress.is_over(job.options):
-        notices.info(f"Resuming at step {progress.iteration:,}, in epoch {progress.epochs + 1}.")
+        logger.info(f"Resuming at step {progress.iteration:,}, in epoch {progress.epochs + 1}.")
     return loop

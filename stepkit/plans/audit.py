@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stepkit.base.errors import listing
-from stepkit.base.notices import notices
+from stepkit.base.log import logger
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
-from stepkit.step.inventory import replica_parts
 from stepkit.step.python_draws import PythonDraws
+from stepkit.step.state.inventory import replica_parts
 
 _STATEFUL_RANDOM_OP = re.compile(
     r"Random(?!Dataset|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|.*CandidateSampler|SampleDistortedBoundingBox.*"
@@ -19,7 +19,7 @@ _STATEFUL_RANDOM_OP = re.compile(
 def audit(task: Task, traced: TracedStep) -> None:
     if task.setup.is_saved:
         for message in filter(None, (look(task, traced) for look in (raw_draws, changed_tables, _unheld_variables))):
-            notices.warning(message)
+            logger.warning(message)
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def watching_python_draws(task: Task) -> Iterator[None]:
     draws = PythonDraws(task.record.step)
     yield
     if used := draws.used():
-        notices.warning(
+        logger.warning(
             f"{task.title} draws from {listing(used)}, whose state is not saved, so a resumed run will not be exact. "
             "Draw from self.rng. For a tf.numpy_function, pass it a seed from there, for np.random.default_rng(seed)."
         )

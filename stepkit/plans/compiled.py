@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.notices import notices
-from stepkit.data.batches import Picks, as_tensors
+from stepkit.base.log import logger
+from stepkit.data.batches import DeviceFeed, as_tensors
 from stepkit.data.stream import Stream
 from stepkit.plans.graph import Feed, GraphPlan
 from stepkit.plans.guard import Guard, checked_ops
@@ -78,7 +78,7 @@ class XlaPlan(GraphPlan):
     def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
         if (compiled := self._compiled[traced]) is None:
             return traced.step
-        return compiled.step if isinstance(feed, Picks) else compiled.compiled_step
+        return compiled.step if isinstance(feed, DeviceFeed) else compiled.compiled_step
 
     def _guarded(self, traced: TracedStep) -> TracedStep:
         """The step with the checks that XLA would drop. Most need none, and so no second trace."""
@@ -107,7 +107,7 @@ class XlaPlan(GraphPlan):
         except CannotCompile as error:
             if not (self.may_fall_back or isinstance(error, _HidesErrors)):
                 raise
-            notices.info(f"From step {self.done + 1:,}, some steps run uncompiled: {error.reason}.")
+            logger.info(f"From step {self.done + 1:,}, some steps run uncompiled: {error.reason}.")
             self._compiled[traced] = None
         finally:
             undo()
@@ -132,15 +132,15 @@ class FusedPlan(XlaPlan):
 
     def _feed(self, traced: TracedStep, limit: int) -> Feed:
         current = self.stream.current
-        return (None if self._compiled[traced] is None else current.picks(limit)) or current.feed(limit)
+        return (None if self._compiled[traced] is None else current.device_feed(limit)) or current.feed(limit)
 
     def _compile(self, traced: TracedStep, arguments: tuple[object, ...]) -> None:
         totals = self.task.sums.totals
-        if (picks := self.stream.current.picks(1)) is None:
+        if (device_feed := self.stream.current.device_feed(1)) is None:
             super()._compile(traced, arguments)
             return
         try:
-            self._run(picks, 1)
+            self._run(device_feed, 1)
             self.wait()
         finally:
             self.task.sums.totals = totals

@@ -10,7 +10,7 @@ from stepkit.data.batches import as_tensors
 from stepkit.plans.audit import watching_python_draws
 from stepkit.plans.plan import Plan
 from stepkit.plans.variants import Answer, explore
-from stepkit.step.inventory import replica_parts, rolled_back
+from stepkit.step.state.inventory import replica_parts, rolled_back
 
 
 class EagerPlan(Plan):

@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.data.batches import Block, Picks
-from stepkit.data.passes import Pipe
+from stepkit.compat.global_rng import derive_seed
+from stepkit.data.batches import DeviceFeed, StackedFeed
+from stepkit.data.passes import IteratorFeed
 from stepkit.data.stream import Stream
 from stepkit.plans.audit import audit, watching_python_draws
 from stepkit.plans.guard import Guard
@@ -14,9 +15,8 @@ from stepkit.plans.loops import LOOPS, Call, Loop, Step
 from stepkit.plans.plan import Plan
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
-from stepkit.step.randomness import derive_seed
 
-Feed = Block | Picks | Pipe
+Feed = StackedFeed | DeviceFeed | IteratorFeed
 
 
 class GraphPlan(Plan):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.step import upstream
+from stepkit.compat import tf_graphs
 
 _GRADIENT_SCOPES = ("gradient_tape/", "gradients/")  # Those ops use the indices of the forward pass again.
 
@@ -30,10 +30,10 @@ class Guard:
         root = tf.compat.v1.get_default_graph()
 
         def watch(op: tf.Operation) -> None:
-            if upstream.enclosing_function(op.graph) is root and (check := _check_for(op)) is not None:
+            if tf_graphs.enclosing_function(op.graph) is root and (check := _check_for(op)) is not None:
                 self._add(op, check)
 
-        return upstream.watching_traced_ops(_CHECKS, watch)
+        return tf_graphs.watching_traced_ops(_CHECKS, watch)
 
     def raise_fault(self) -> None:
         number, value, limit = self._fault.numpy()
@@ -54,7 +54,7 @@ class Guard:
 def checked_ops(graph: Any, *, is_reachable: bool = True) -> Iterator[tuple[tf.Operation, bool]]:
     """The ops that may raise when they are not compiled, each with whether a `Guard` reaches it."""
     yield from ((op, is_reachable) for op in graph.get_operations() if _check_for(op) is not None)
-    for called, is_inner in upstream.called_functions(graph):
+    for called, is_inner in tf_graphs.called_functions(graph):
         yield from checked_ops(called, is_reachable=is_reachable and is_inner)
 
 
@@ -65,7 +65,7 @@ def _check_for(op: tf.Operation) -> _Check | None:
 
 def _in_range(indices: tf.Tensor, of: tf.Tensor, axes: Any, *, wraps: bool = False, wording: str = "") -> _Check | None:
     """That `indices` lie within those axes of a tensor or a variable."""
-    shape = of.shape if of.dtype != tf.resource else upstream.shape_behind(of)
+    shape = of.shape if of.dtype != tf.resource else tf_graphs.shape_behind(of)
     fixed = tf.get_static_value(indices)
     if fixed is not None and shape.rank is not None and not tf.is_tensor(axes):
         limits = np.array([size or 0 for size in shape.as_list()])[axes]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from stepkit.data.batches import Block, Picks, components, from_components
-from stepkit.data.passes import Pipe
+from stepkit.data.batches import DeviceFeed, StackedFeed, components, from_components
+from stepkit.data.passes import IteratorFeed
 
 
 class Call(NamedTuple):
@@ -33,24 +33,24 @@ def traced(function: Any, *signature: Any) -> Any:
     return function.get_concrete_function(*signature)
 
 
-def over_block(spec: Any, step: Step) -> Loop:
+def over_stacked(spec: Any, step: Step) -> Loop:
     stacked = [tf.TensorSpec(tf.TensorShape([None]).concatenate(each.shape), each.dtype) for each in components(spec)]
 
     @tf.function(autograph=False)
     def loop(stacks: list[tf.Tensor], call: Call) -> tf.Tensor:
-        # Unlike a gather, such a slice shares the block's memory.
+        # Unlike a gather, such a slice shares the stack's memory.
         return _repeat(step, call, lambda index: from_components(spec, [stack[index] for stack in stacks]))
 
     concrete = traced(loop, stacked, CALL_SPEC)
 
-    def run(block: Block, call: Call) -> tuple[int, tf.Tensor]:
-        stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(block.stacks, stacked, strict=True)]
-        return block.steps, concrete(stacks, call._replace(limit=tf.constant(block.steps)))
+    def run(feed: StackedFeed, call: Call) -> tuple[int, tf.Tensor]:
+        stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(feed.stacks, stacked, strict=True)]
+        return feed.steps, concrete(stacks, call._replace(limit=tf.constant(feed.steps)))
 
     return run
 
 
-def over_picks(spec: Any, step: Step) -> Loop:
+def over_device_data(spec: Any, step: Step) -> Loop:
     """Compiled as a whole. It gathers, since XLA would compile a slice anew for each offset."""
 
     @tf.function(autograph=False, jit_compile=True)
@@ -61,9 +61,9 @@ def over_picks(spec: Any, step: Step) -> Loop:
 
         return _repeat(step, call, batch_at)
 
-    def run(picks: Picks, call: Call) -> tuple[int, tf.Tensor]:
-        limit = tf.constant(picks.steps)
-        return picks.steps, loop(picks.arrays, picks.order, tf.constant(picks.first), call._replace(limit=limit))
+    def run(feed: DeviceFeed, call: Call) -> tuple[int, tf.Tensor]:
+        limit = tf.constant(feed.steps)
+        return feed.steps, loop(feed.arrays, feed.order, tf.constant(feed.first), call._replace(limit=limit))
 
     return run
 
@@ -88,7 +88,7 @@ class _BetweenSteps:
         return following
 
 
-def over_pipe(spec: Any, step: Step) -> Loop:
+def over_iterator(spec: Any, step: Step) -> Loop:
     # The waiting batch goes round the loop as its dense parts, whose shapes may change from batch to batch.
     parts, between = components(spec), _BetweenSteps()
     shapes = (CALL_SPEC.limit.shape, CALL_SPEC.totals.shape, CALL_SPEC.start.shape, [each.shape for each in parts])
@@ -111,22 +111,26 @@ def over_pipe(spec: Any, step: Step) -> Loop:
         state = (0, call.totals, tf.constant(1, tf.int64), waiting)
         return tf.while_loop(goes_on, body, state, shapes, parallel_iterations=1)
 
-    def run(pipe: Pipe, call: Call) -> tuple[int, tf.Tensor]:
-        concrete = traced(loop, pipe.iterator, parts, CALL_SPEC)
+    def run(feed: IteratorFeed, call: Call) -> tuple[int, tf.Tensor]:
+        concrete = traced(loop, feed.iterator, parts, CALL_SPEC)
         try:
-            steps, totals, place, waiting = concrete(pipe.iterator, components(pipe.batch), call)
+            steps, totals, place, waiting = concrete(feed.iterator, components(feed.batch), call)
         except tf.errors.OpError as error:
             if not (steps := int(between.steps)):
                 raise
-            pipe.index, pipe.fault.error = pipe.index + steps, error
+            feed.index, feed.fault.error = feed.index + steps, error
             return steps, between.totals.read_value()
-        pipe.index, pipe.batch = int(place), from_components(spec, waiting)
+        feed.index, feed.batch = int(place), from_components(spec, waiting)
         return int(steps), totals
 
     return run
 
 
-LOOPS: dict[type, Callable[[Any, Step], Loop]] = {Block: over_block, Picks: over_picks, Pipe: over_pipe}
+LOOPS: dict[type, Callable[[Any, Step], Loop]] = {
+    StackedFeed: over_stacked,
+    DeviceFeed: over_device_data,
+    IteratorFeed: over_iterator,
+}
 
 
 def _repeat(step: Step, call: Call, batch_at: Callable[[tf.Tensor], Any]) -> tf.Tensor:

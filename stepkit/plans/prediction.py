@@ -10,9 +10,9 @@ from stepkit.base.errors import StepkitError
 from stepkit.data.batches import as_tensors
 from stepkit.data.specs import Specs, with_few_rows_open
 from stepkit.data.stream import Stream
+from stepkit.distribute.replicas import gather, spans_workers
 from stepkit.plans.task import Task
 from stepkit.step.building import building_outside_the_graph
-from stepkit.step.replicas import gather, spans_workers
 from stepkit.step.train_step import refuse_every
 
 

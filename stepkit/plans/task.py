@@ -10,21 +10,22 @@ import tensorflow as tf
 
 from stepkit.base.epoch import ROW_KEYS, Values
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.base.notices import notices
-from stepkit.plans.metrics import Metrics
-from stepkit.plans.sums import Slot, Sums, parts_of
+from stepkit.base.log import logger
+from stepkit.compat.functions import helpers_inlined, inlined, unconverted
+from stepkit.compat.global_rng import IsolatedRng
+from stepkit.distribute.coordinator import Coordinator
+from stepkit.distribute.cudnn_rnns import rnns_taking_empty_batches
+from stepkit.distribute.empty_batches import taking_empty_batches
+from stepkit.distribute.replicas import row_count, split, sum_over_replicas
+from stepkit.optimize.applying import naming_untrained, summing_first
+from stepkit.optimize.fused_batch_norm import normalising_with_kernels
+from stepkit.optimize.kernels import allowing_kernels
+from stepkit.optimize.recomputation import recomputing_alike
 from stepkit.plans.variants import Answer
-from stepkit.step.cudnn_rnns import rnns_taking_empty_batches
-from stepkit.step.empty_batches import taking_empty_batches
-from stepkit.step.functions import helpers_inlined, inlined, unconverted
-from stepkit.step.fused_batch_norm import normalising_with_kernels
-from stepkit.step.inventory import Inventory
-from stepkit.step.kernels import allowing_kernels
-from stepkit.step.optimizing import naming_untrained, summing_first
-from stepkit.step.randomness import OwnRandomness, Seeder
-from stepkit.step.recomputation import recomputing_alike
-from stepkit.step.replicas import row_count, split, sum_over_replicas
-from stepkit.step.team import Team
+from stepkit.step.logs.metrics import Metrics
+from stepkit.step.logs.sums import Slot, Sums, parts_of
+from stepkit.step.randomness import Seeder
+from stepkit.step.state.inventory import Inventory
 from stepkit.step.train_step import answering_every, refuse_every
 
 
@@ -37,7 +38,7 @@ class Setup:
     seed: int
     syncs_batch_norm: bool = True
     is_saved: bool = False
-    team: Team = field(default_factory=Team)
+    coordinator: Coordinator = field(default_factory=Coordinator)
     fused_kernels: bool = True
 
 
@@ -59,10 +60,10 @@ class Task:
     def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
         self.setup.strategy.run(unconverted(lambda: self.seeder.reseed(counter, used)))
 
-    def building_randomness(self, done: int) -> OwnRandomness:
+    def building_randomness(self, done: int) -> IsolatedRng:
         """For a trace. What the first one builds must draw as in the run's first start, wherever it is resumed."""
         is_first, self._has_built = not self._has_built, True
-        return OwnRandomness(self.setup.seed, self.name, 0 if is_first else done)
+        return IsolatedRng(self.setup.seed, self.name, 0 if is_first else done)
 
     def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
         """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
@@ -127,7 +128,7 @@ class Task:
             message = cause + " Return a dict: {'loss': loss}."
             if not self.record.counts_itself:
                 raise StepkitError(message)
-            notices.warning(message)  # An object that was written for another loop trains as it is.
+            logger.warning(message)  # An object that was written for another loop trains as it is.
             return {}
         if self.is_training and (taken := logs.keys() & ROW_KEYS):
             raise StepkitError(f"{self.title} returns '{min(taken)}', a name that the history uses itself. Rename it.")

@@ -10,13 +10,13 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.data.specs import with_few_rows_open
+from stepkit.optimize.kernels import let_leaky_relus_fuse
 from stepkit.plans.guard import Guard
 from stepkit.plans.loops import CALL_SPEC
 from stepkit.plans.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
 from stepkit.step.building import building_outside_the_graph
-from stepkit.step.inventory import snapshot_of
-from stepkit.step.kernels import let_leaky_relus_fuse
+from stepkit.step.state.inventory import snapshot_of
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from stepkit.base.errors import listing
-from stepkit.base.notices import notices
+from stepkit.base.log import logger
+from stepkit.compat import tf_graphs
 from stepkit.plans.compiled import CannotCompile, FusedPlan, XlaPlan
 from stepkit.plans.graph import GraphPlan
-from stepkit.step import upstream
 
 _SHARE = 0.05  # Of the expected run.
 _LEAST_STEPS = 200  # The share of fewer would not pay for the few that a trial needs.
@@ -74,7 +74,7 @@ def _obstacle(graph: GraphPlan, steps: int) -> str | None:
         return "XLA takes one device"
     if steps < _LEAST_STEPS:
         return _TOO_SHORT
-    if effects := {op for op in traced.op_types if upstream.is_stateful(op) and not _UNDOABLE_OP.fullmatch(op)}:
+    if effects := {op for op in traced.op_types if tf_graphs.is_stateful(op) and not _UNDOABLE_OP.fullmatch(op)}:
         return f"a trial would repeat, or XLA drop, the step's {listing(effects)}"
     if graph.stream.current.stand_in() is None:
         return "the batches may change shape, and XLA compiles for each"
@@ -96,11 +96,11 @@ def _race(graph: GraphPlan, steps: int, seconds: float, is_cut_short: Callable[[
     for kind in (FusedPlan, XlaPlan) if graph.stream.current.fits_on_device else (XlaPlan,):
         if time.perf_counter() + cost > deadline or is_cut_short():
             break
-        notices.info(f"Trying the plan {kind.name}.")
+        logger.info(f"Trying the plan {kind.name}.")
         try:
             trials += _enter(kind, graph, speed)
         except (CannotCompile, tf.errors.ResourceExhaustedError) as error:
-            notices.info(f"Passing over XLA: {getattr(error, 'reason', 'it runs out of memory')}.")
+            logger.info(f"Passing over XLA: {getattr(error, 'reason', 'it runs out of memory')}.")
             break
     return _final(trials, lambda: time.perf_counter() > deadline or is_cut_short())
 
@@ -113,7 +113,7 @@ def _enter(kind: type[XlaPlan], graph: GraphPlan, speed_to_beat: float) -> list[
     trial = _Trial(plan)
     trial.call()
     if (speed := trial.settle(lambda _: False)) < _HOPELESS * speed_to_beat:
-        notices.info(f"Passing over {kind.name}: it runs at {speed / speed_to_beat:.0%} of the graph plan's speed.")
+        logger.info(f"Passing over {kind.name}: it runs at {speed / speed_to_beat:.0%} of the graph plan's speed.")
         return []
     return [trial]
 

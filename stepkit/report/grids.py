@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.base.notices import notices
+from stepkit.base.log import logger
 
 _GAP = 2
 _GAP_SHADE = 96
@@ -42,7 +42,7 @@ def _pixels(name: str, images: Any) -> np.ndarray:
         return array
     array = np.nan_to_num(array.astype(np.float32), posinf=1, neginf=0)
     if array.min() < -_RANGE_SLACK or array.max() > 1 + _RANGE_SLACK:
-        notices.warning(
+        logger.warning(
             f"The samples '{name}' lie outside [0, 1] and were clipped. Scale them in samples(): "
             "(x + 1) / 2 after tanh, or x / 255."
         )

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from stepkit.base.epoch import Logger, Values
 from stepkit.base.errors import RunFailed
-from stepkit.base.notices import sending_messages_to
+from stepkit.base.log import sending_messages_to
 from stepkit.report import text
 from stepkit.report.display import Activity, PlainDisplay, SilentDisplay
 from stepkit.report.log_file import stamped
@@ -16,7 +16,7 @@ from stepkit.store.folder import RunFolder
 
 
 class Reporter(logging.Handler):
-    """As a handler, it also takes the notices of every layer. Each warning is given once."""
+    """As a handler, it also takes the messages of every layer. Each warning is given once."""
 
     def __init__(self, display: PlainDisplay, loggers: Sequence[Logger]) -> None:
         super().__init__()

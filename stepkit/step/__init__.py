@@ -1,1 +1,1 @@
-"""What a step is made of: its members, its state, its updates and its devices."""
+"""What a step is made of: its members, how it is built, and its random draws."""

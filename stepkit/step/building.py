@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.step import upstream
-from stepkit.step.functions import shadowed
-from stepkit.step.inventory import Inventory
+from stepkit.compat import keras_internals
+from stepkit.compat.functions import shadowed
+from stepkit.step.state.inventory import Inventory
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def _lifted_build(layer: keras.Layer, stack: ExitStack) -> Callable[..., None]:
     def lifted(*args: Any, **kwargs: Any) -> None:
         with tf.init_scope():
             build(*args, **kwargs)
-        _lift_builds(upstream.sublayers(layer), stack)  # It may have made layers that are not built yet.
+        _lift_builds(keras_internals.sublayers(layer), stack)  # It may have made layers that are not built yet.
 
     return lifted
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepkit.step.walk import walk
+from stepkit.step.state.walk import walk
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 

@@ -1,24 +1,16 @@
 """Draws that depend on the seed and the position in the run, never on what was drawn before."""
 
-import hashlib
-import random
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from stepkit.base.borrowing import borrowing
-from stepkit.step import upstream
-from stepkit.step.functions import unconverted
-from stepkit.step.inventory import Inventory, backing, replica_parts
-
-
-def derive_seed(*parts: int | str, bits: int = 31) -> int:
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> (64 - bits)
+from stepkit.compat import tf_runtime
+from stepkit.compat.functions import unconverted
+from stepkit.compat.global_rng import derive_seed
+from stepkit.step.state.inventory import Inventory, backing, replica_parts
 
 
 class _Generator(tf.random.Generator):  # type: ignore[misc]
@@ -63,11 +55,11 @@ class Seeder:
     @contextmanager
     def serving_unseeded_draws(self) -> Iterator[None]:
         """Makes `keras.random.*(seed=None)` draw from a generator that is reseeded like the rest."""
-        before = upstream.swap_keras_generator(self._fallback)
+        before = tf_runtime.swap_keras_generator(self._fallback)
         try:
             yield
         finally:
-            upstream.swap_keras_generator(before)
+            tf_runtime.swap_keras_generator(before)
 
     def _states(self) -> Iterator[tuple[tf.Variable, list[list[int]], list[int]]]:
         """Each state, its value on each replica at counter 0, and what a count adds to it."""
@@ -85,49 +77,3 @@ class Seeder:
             # Layers that were given one seed keep drawing alike, as when an image and its mask are flipped.
             given = generator.get_config()["seed"]
             yield str(key) if given is None else given, generator
-
-
-@contextmanager
-def keeping_global_randomness() -> Iterator[None]:
-    """Whatever is seeded or drawn inside, the caller's generators then go on where they were."""
-
-    def read() -> Any:
-        return random.getstate(), np.random.get_state(), upstream.global_tensorflow_seed()
-
-    def write(state: Any) -> None:
-        random.setstate(state[0])
-        np.random.set_state(state[1])
-        upstream.put_back_tensorflow_seed(state[2])
-
-    of_keras = upstream.swap_keras_generator(None)  # Each thread has its own.
-    try:
-        with borrowing("global randomness", read, write):
-            yield
-    finally:
-        upstream.swap_keras_generator(of_keras)
-
-
-class OwnRandomness:
-    """Inside `with`, the global draws of Python, NumPy, TensorFlow and Keras come from a state of its own.
-
-    It can be entered again and again, and carries on where it was.
-    """
-
-    def __init__(self, *source: int | str) -> None:
-        seed = derive_seed(*source)
-        self._python = random.Random(seed).getstate()
-        self._numpy: Any = np.random.RandomState(seed).get_state()
-        self._tensorflow: tuple[Any, Any, Any] = (seed, random.Random(seed), None)
-
-    def __enter__(self) -> None:
-        self._swap()
-
-    def __exit__(self, *_: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
-        outer = random.getstate(), np.random.get_state()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        self._python, self._numpy = outer
-        self._tensorflow = upstream.swap_global_randomness(self._tensorflow)

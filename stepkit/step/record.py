@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of, suggestion
+from stepkit.step.state.walk import VARIABLE_TYPES
 from stepkit.step.train_step import TrainStep
-from stepkit.step.walk import VARIABLE_TYPES
 
 _MEMBER_TYPES: dict[str, tuple[Any, str]] = {
     "models": ((keras.Layer, tf.Module), "a Keras model or layer"),

@@ -11,28 +11,28 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
-from stepkit.step.functions import unconverted
-from stepkit.step.walk import is_container, walk
+from stepkit.compat.functions import unconverted
+from stepkit.step.state.walk import is_container, walk
 
 
 @dataclass(frozen=True)
-class Provisions:
+class BuildContext:
     """What the driver knows before a step is built, and its `__init__` may read."""
 
     total_steps: int | None = None
     rng: tf.random.Generator | None = None
 
 
-_provisions: ContextVar[Provisions | None] = ContextVar("provisions", default=None)
+_build_context: ContextVar[BuildContext | None] = ContextVar("build_context", default=None)
 
 
 @contextmanager
-def providing(provisions: Provisions) -> Iterator[None]:
-    token = _provisions.set(provisions)
+def building_with(context: BuildContext) -> Iterator[None]:
+    token = _build_context.set(context)
     try:
         yield
     finally:
-        _provisions.reset(token)
+        _build_context.reset(token)
 
 
 class _Members:
@@ -76,9 +76,9 @@ class TrainStep:
     _answer_every: Callable[[int], bool] | None = None
 
     def __init__(self) -> None:
-        provisions = _provisions.get() or Provisions()
-        self.total_steps = provisions.total_steps
-        self.rng = provisions.rng or tf.random.Generator.from_seed(0, alg="philox")
+        context = _build_context.get() or BuildContext()
+        self.total_steps = context.total_steps
+        self.rng = context.rng or tf.random.Generator.from_seed(0, alg="philox")
         self.iteration = tf.Variable(0, dtype=tf.int64, trainable=False, name="iteration")
 
     def train(self, batch: Any, /) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.step.inventory import Key, Owner
-from stepkit.step.outside_state import Tables
+from stepkit.step.state.inventory import Key, Owner
+from stepkit.step.state.outside_state import Tables
 from stepkit.store.files import flush_to_disk
 from stepkit.store.folder import FORMAT, check_format
 from stepkit.store.layouts import Layout

@@ -15,8 +15,8 @@ import numpy as np
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.limits import MAX_DEPTH, MAX_DIGITS, has_too_many_digits
-from stepkit.base.notices import notices
-from stepkit.step.walk import PLAIN_TYPES, walk
+from stepkit.base.log import logger
+from stepkit.step.state.walk import PLAIN_TYPES, walk
 
 _ABSENT = "(not set)"
 
@@ -93,7 +93,7 @@ def _revived(config: Any, name: str, recorded: Any) -> Any:
         TypeError,
         ValueError,
     ):
-        notices.warning(
+        logger.warning(
             f"The run's config had {name} = {recorded}, which cannot be rebuilt from text, so the recipe's value "
             "is used. Pass a recipe whose config has the run's value."
         )

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.notices import notices
+from stepkit.base.log import logger
 from stepkit.store.files import PARTIAL, replace_file, vacant_name, writing_to
 from stepkit.store.lock import LOCK, FolderLock
 
 FORMAT = 1
 RECIPE_COPY = "recipe.py"
 
-_FACTS = "run.json"
+_METADATA = "run.json"
 _AFTER_A_FAILURE = "Earlier checkpoints are untouched, and the run continues from them when it is started again."
 
 
@@ -28,7 +28,7 @@ class RunFolder:
 
     def __init__(self, path: str | Path, *, fresh: bool) -> None:
         self.path = Path(path).expanduser()  # As it was given, for messages.
-        self.facts: dict[str, Any] = {}  # What run.json holds: empty for a new run.
+        self.metadata: dict[str, Any] = {}  # What run.json holds: empty for a new run.
         self.essentials: dict[str, bytes] = {}  # The files that a run needs beside a checkpoint.
         self.was_rescued = False
         self._home = Path(os.path.realpath(self.path))
@@ -42,7 +42,7 @@ class RunFolder:
             self._take_lock(self._home)
         self._moves_aside = fresh
         try:
-            self.facts = {} if fresh else read_facts(self.path)
+            self.metadata = {} if fresh else read_metadata(self.path)
         except StepkitError:
             self.release()
             raise
@@ -55,7 +55,7 @@ class RunFolder:
         """The absolute path, or None if the folder was removed or emptied."""
         with self._turn, writing_to(self.path):
             here = self._home if self._lock is None else self._lock.folder()
-            return None if here is None or (self.facts and not (here / _FACTS).exists()) else here
+            return None if here is None or (self.metadata and not (here / _METADATA).exists()) else here
 
     def usable_path(self) -> Path:
         """The path as it was given, for as long as that leads to the folder."""
@@ -91,11 +91,11 @@ class RunFolder:
             self.essentials[name] = content
             self.write(lambda here: replace_file(here / name, content))
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **metadata: Any) -> None:
         with self._turn:
-            facts = {"format": FORMAT, **self.facts, **facts}
-            self.put(_FACTS, json.dumps(facts, indent=2, allow_nan=False).encode() + b"\n")
-            self.facts = facts
+            metadata = {"format": FORMAT, **self.metadata, **metadata}
+            self.put(_METADATA, json.dumps(metadata, indent=2, allow_nan=False).encode() + b"\n")
+            self.metadata = metadata
 
     def release(self) -> None:
         if self._lock is not None:
@@ -128,7 +128,7 @@ class RunFolder:
     def _require_vacant(self) -> None:
         if self._home.is_file():
             raise StepkitError(f"{self.path} is a file. Give --run-dir a new or an empty folder.")
-        ours = {LOCK, _FACTS + PARTIAL, "lost+found"}  # The last stands in any newly mounted volume.
+        ours = {LOCK, _METADATA + PARTIAL, "lost+found"}  # The last stands in any newly mounted volume.
         if self._home.is_dir() and (others := {each.name for each in self._home.iterdir()} - ours):
             raise StepkitError(
                 f"{self.path} is not empty (it holds {min(others)}) and is not a stepkit run. "
@@ -138,31 +138,31 @@ class RunFolder:
     def _move_aside(self) -> None:
         aside = self._home.rename(vacant_name(self._home.parent, f"{self._home.name}.old"))
         self.release()
-        notices.info(f"Moved the old run to {aside}.")
+        logger.info(f"Moved the old run to {aside}.")
 
 
 def is_run(path: Path) -> bool:
     """Other tools write a run.json too, and ours may be damaged."""
-    facts = path / _FACTS
-    return facts.is_file() and ((path / LOCK).exists() or b'"stepkit"' in facts.read_bytes())
+    metadata = path / _METADATA
+    return metadata.is_file() and ((path / LOCK).exists() or b'"stepkit"' in metadata.read_bytes())
 
 
-def read_facts(path: Path) -> dict[str, Any]:
+def read_metadata(path: Path) -> dict[str, Any]:
     try:
-        facts = json.loads((path / _FACTS).read_bytes())
-        check_format(facts["format"], path)
+        metadata = json.loads((path / _METADATA).read_bytes())
+        check_format(metadata["format"], path)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise StepkitError(
-            f"{path / _FACTS} cannot be read ({error}). Put a copy of it back, or start a new run from its weights "
+            f"{path / _METADATA} cannot be read ({error}). Put a copy of it back, or start a new run from its weights "
             f"with --init-from {path / 'checkpoints'} and another --run-dir."
         ) from None
-    return facts
+    return metadata
 
 
-def glance_at_facts(path: str | Path | None) -> dict[str, Any]:
+def glance_at_metadata(path: str | Path | None) -> dict[str, Any]:
     """Without the lock, and empty if they cannot be read."""
     with suppress(StepkitError):
-        return {} if path is None else read_facts(Path(path).expanduser())
+        return {} if path is None else read_metadata(Path(path).expanduser())
     return {}
 
 

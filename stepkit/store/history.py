@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from stepkit.base.epoch import Row
-from stepkit.base.notices import notices
+from stepkit.base.log import logger
 from stepkit.store.files import replace_file
 from stepkit.store.folder import RunFolder
 
@@ -17,7 +17,7 @@ def read_history(run_dir: Path, epochs: int) -> list[Row]:
     """The rows that a checkpoint after that many epochs has seen."""
     path, rows = run_dir / _NAME, [row for row in stored_rows(run_dir) if row["epoch"] <= epochs]
     if len(rows) < epochs:
-        notices.warning(
+        logger.warning(
             f"{path} holds {len(rows)} of the {epochs} finished epochs. Training is not affected, but the history, "
             "best and patience know only those. Put a copy of the file back to mend that."
         )

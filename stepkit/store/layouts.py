@@ -3,9 +3,9 @@
 from typing import TypedDict
 
 from stepkit.base.errors import StepkitError
-from stepkit.step import upstream
-from stepkit.step.inventory import Inventory, Owner, backing
-from stepkit.step.nested_optimizers import updating_optimizers
+from stepkit.compat import keras_internals
+from stepkit.compat.nested_optimizers import updating_optimizers
+from stepkit.step.state.inventory import Inventory, Owner, backing
 
 
 class Layout(TypedDict):
@@ -18,7 +18,7 @@ def optimizer_layouts(inventory: Inventory) -> dict[Owner, Layout]:
     return {
         key.owner: Layout(
             rule="+".join(type(each).__name__ for each in updating_optimizers(optimizer)),
-            trains=[paths.get(id(backing(each)), "") for each in upstream.trained_variables(optimizer)],
+            trains=[paths.get(id(backing(each)), "") for each in keras_internals.trained_variables(optimizer)],
         )
         for key, optimizer in inventory.optimizers.items()
     }

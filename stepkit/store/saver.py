@@ -4,13 +4,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from stepkit.step.inventory import Inventory, Key, per_replica_keys
-from stepkit.step.outside_state import read_tables
-from stepkit.step.replicas import portion_holding
+from stepkit.distribute.replicas import replicas_holding
+from stepkit.step.state.inventory import Inventory, Key, per_replica_keys
+from stepkit.step.state.outside_state import read_tables
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.folder import RunFolder
 from stepkit.store.layouts import optimizer_layouts
-from stepkit.store.shelf import Shelf
+from stepkit.store.manager import CheckpointManager
 from stepkit.store.staging import Staging
 
 
@@ -31,7 +31,7 @@ class Saver:
         self.wait()
         values = self._staging.read(inventory)
         for key in per_replica_keys(inventory):
-            alike = values[key][:1] * (portion_holding(inventory.variables[key]).count - len(values[key]))
+            alike = values[key][:1] * (replicas_holding(inventory.variables[key]).count - len(values[key]))
             values[key] += elsewhere.get(key, alike)
         checkpoint = Checkpoint(
             progress, set(inventory.owners), values, read_tables(inventory.layers), optimizer_layouts(inventory)
@@ -53,10 +53,10 @@ class Saver:
 
     def _write(self, checkpoint: Checkpoint, iteration: int, best: int | None) -> None:
         def add(path: Path) -> None:
-            shelf = Shelf(path)
-            shelf.add(checkpoint, iteration)
-            if not self._folder.facts.get("has_saved"):
+            manager = CheckpointManager(path)
+            manager.add(checkpoint, iteration)
+            if not self._folder.metadata.get("has_saved"):
                 self._folder.note(has_saved=True)
-            shelf.rotate(self._keep, spare=(iteration, best))
+            manager.rotate(self._keep, spare=(iteration, best))
 
         self._folder.write(add, "checkpoints", rescuing=True)

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.data.buffers import new_buffer, shared
-from stepkit.step.inventory import Inventory, Key, per_replica_keys, replica_parts
+from stepkit.step.state.inventory import Inventory, Key, per_replica_keys, replica_parts
 
 _LARGE_BYTES = 2**18
 _COPIERS = 4

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepkit.base.errors import StepkitError, suggestion
-from stepkit.data.images.album import Album, Splits, splits_to_read
+from stepkit.data.images.image_set import ImageSet, Splits, splits_to_read
 
 
 def one_hot_as_numbers(splits: Splits) -> Splits:
@@ -24,28 +24,30 @@ def classes_in(splits: Splits) -> np.ndarray | None:
     return np.unique(np.concatenate(labels)) if labels else None
 
 
-def labels_of(splits: Splits, album: Album, most: int | None, name: Any, trained: np.ndarray | None) -> np.ndarray:
+def labels_of(
+    splits: Splits, image_set: ImageSet, most: int | None, name: Any, trained: np.ndarray | None
+) -> np.ndarray:
     """Whole numbers stand for themselves, and rows stay rows. Anything else is numbered in sorted order.
 
     A step that was `trained` on other data knows that data's classes, so names are matched with those.
     """
-    if album.labels is None:
-        raise StepkitError(f"{name} has no classes: {album.why_unlabelled}.")
-    if album.labels.ndim == 2:
-        return _label_rows(album.labels, most, name)
-    own, known = np.unique(album.labels), classes_in(splits)
+    if image_set.labels is None:
+        raise StepkitError(f"{name} has no classes: {image_set.why_unlabelled}.")
+    if image_set.labels.ndim == 2:
+        return _label_rows(image_set.labels, most, name)
+    own, known = np.unique(image_set.labels), classes_in(splits)
     known = own if known is None else known
     are_numbers = _are_numbers(known) and _are_numbers(own)
     if trained is not None and not are_numbers:
-        return _matched(album.labels, trained, name)
+        return _matched(image_set.labels, trained, name)
     count = int(max(known[-1], own[-1])) + 1 if are_numbers else len(known)
     if most is not None and count > most:
         raise StepkitError(f"{name} has {count:,} classes, but the recipe is set for {most}. Pass --classes {count}.")
     if are_numbers:
-        return album.labels.astype(np.int64)
+        return image_set.labels.astype(np.int64)
     if not np.isin(own, known).all():
-        return _matched(album.labels, known, name)
-    return np.searchsorted(known, album.labels).astype(np.int64)
+        return _matched(image_set.labels, known, name)
+    return np.searchsorted(known, image_set.labels).astype(np.int64)
 
 
 def _is_one_hot(rows: np.ndarray) -> bool:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from stepkit.base.errors import StepkitError, listing
-from stepkit.data.images.album import Album, Splits, splits_to_read
 from stepkit.data.images.array_files import FORM, Npz, open_arrays, read_idx
+from stepkit.data.images.image_set import ImageSet, Splits, splits_to_read
 from stepkit.data.images.pixels import Shape, as_bytes, pixels_of_array
 
 NAMES = ("sample", "fashion-mnist", "mnist")
@@ -33,7 +33,7 @@ def by_name(name: str) -> Splits:
             f"{name} is not on this machine, and Keras could not download it ({error}). Give the path of a folder "
             "with its four .gz files. On Debian: apt-get install dataset-fashion-mnist."
         ) from None
-    return {split: _album(name, *part) for split, part in zip(_IDX_PREFIXES, parts, strict=True)}
+    return {split: _image_set(name, *part) for split, part in zip(_IDX_PREFIXES, parts, strict=True)}
 
 
 def holds_idx_files(folder: Path) -> bool:
@@ -43,7 +43,7 @@ def holds_idx_files(folder: Path) -> bool:
 def in_idx_files(folder: Path) -> Splits:
     kinds = ("images-idx3", "labels-idx1")
     return {
-        split: _album(str(folder), *(read_idx(folder / f"{prefix}-{kind}-ubyte.gz") for kind in kinds))
+        split: _image_set(str(folder), *(read_idx(folder / f"{prefix}-{kind}-ubyte.gz") for kind in kinds))
         for split, prefix in _IDX_PREFIXES.items()
     }
 
@@ -51,9 +51,9 @@ def in_idx_files(folder: Path) -> Splits:
 def in_file(path: Path, split: str) -> Splits:
     held = open_arrays(path)
     if isinstance(held, np.ndarray):
-        return {"train": _album(str(path), held, None)}
+        return {"train": _image_set(str(path), held, None)}
     parts = _by_split(held.shapes)
-    return {each: _album(str(path), *_pair(held, parts[each])) for each in splits_to_read(parts, split)}
+    return {each: _image_set(str(path), *_pair(held, parts[each])) for each in splits_to_read(parts, split)}
 
 
 def _by_split(shapes: Shapes) -> dict[str, Shapes]:
@@ -73,7 +73,7 @@ def _pair(archive: Npz, shapes: Shapes) -> tuple[np.ndarray, np.ndarray | None]:
     return archive.read(stacks[0]), archive.read(named[0]) if len(named) == 1 else None
 
 
-def _album(where: str, images: np.ndarray, labels: np.ndarray | None) -> Album:
+def _image_set(where: str, images: np.ndarray, labels: np.ndarray | None) -> ImageSet:
     given = images.shape
     images = images[..., None] if images.ndim == 3 else images
     if images.ndim == 4 and images.shape[-1] not in _CHANNELS and images.shape[1] in _CHANNELS:
@@ -84,7 +84,7 @@ def _album(where: str, images: np.ndarray, labels: np.ndarray | None) -> Album:
     count, height, width, channels = images.shape
     if labels is not None and labels.shape[1:] == (1,):
         labels = labels[:, 0]
-    return Album(
+    return ImageSet(
         count=count,
         shape=Shape(height, width, min(channels, 3)),
         read=lambda index, shape: pixels_of_array(as_bytes(images[index], black, white), shape),

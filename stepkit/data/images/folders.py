@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from stepkit.base.errors import StepkitError, listing
-from stepkit.base.notices import notices, with_progress
-from stepkit.data.images.album import Album, Splits, splits_to_read
+from stepkit.base.log import logger, with_progress
+from stepkit.data.images.image_set import ImageSet, Splits, splits_to_read
 from stepkit.data.images.pixels import SUFFIXES, Shape, pixels_of_file, shape_of_file
 
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
@@ -21,11 +21,11 @@ def in_folder(folder: Path, split: str) -> Splits:
     # Reversed, so that the first of a split's names wins.
     found = {each: inside[name] for each, names in _SPLIT_NAMES.items() for name in reversed(names) if name in inside}
     if "train" not in found or inside.keys() - {name for names in _SPLIT_NAMES.values() for name in names}:
-        return {"train": _album(folder)}
-    return {each: _album(found[each]) for each in splits_to_read(found, split)}
+        return {"train": _image_set(folder)}
+    return {each: _image_set(found[each]) for each in splits_to_read(found, split)}
 
 
-def _album(folder: Path) -> Album:
+def _image_set(folder: Path) -> ImageSet:
     files = list(_files(folder, set()))
     paths = [each for each in files if each.suffix.lower() in SUFFIXES]
     others = Counter(each.suffix.lower() or each.name for each in files if each.suffix.lower() not in SUFFIXES)
@@ -33,14 +33,14 @@ def _album(folder: Path) -> Album:
         held = f" It holds only: {listing(list(others)[:5])}." if others else ""
         raise StepkitError(f"{folder} holds no images.{held} Give a folder of PNG, JPEG, WebP, TIFF, GIF or BMP files.")
     if others:
-        notices.warning(
+        logger.warning(
             f"Left out of {folder}, as no images: {listing(f'{n:,} {kind}' for kind, n in others.most_common(5))}."
         )
     shapes = list(map(shape_of_file, with_progress("checking images", paths, len(paths))))
     (height, width, _), _ = Counter(shapes).most_common(1)[0]
     places = [each.relative_to(folder).parts for each in paths]
     loose = next((each[0] for each in places if len(each) == 1), None)
-    return Album(
+    return ImageSet(
         count=len(paths),
         shape=Shape(height, width, max(each.channels for each in shapes)),
         read=lambda index, shape: pixels_of_file(paths[index], shape),

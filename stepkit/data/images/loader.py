@@ -1,4 +1,4 @@
-"""Picks a split of some images, and makes batches of it."""
+"""Chooses a split of some images, and makes batches of it."""
 
 import math
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from typing import Any, Literal
 import numpy as np
 
 from stepkit.base.errors import StepkitError, listing, suggestion
-from stepkit.base.notices import notices, with_progress
+from stepkit.base.log import logger, with_progress
 from stepkit.base.spans import is_count
-from stepkit.data.arrays import Arrays
 from stepkit.data.images import files
-from stepkit.data.images.album import Album, Splits
 from stepkit.data.images.classes import classes_in, labels_of, one_hot_as_numbers
 from stepkit.data.images.folders import in_folder
+from stepkit.data.images.image_set import ImageSet, Splits
 from stepkit.data.images.pixels import PIXEL_LIMIT, Shape
-from stepkit.data.own_rows import OwnRows
+from stepkit.data.sources.arrays import Arrays
+from stepkit.data.sources.own_rows import OwnRows
 
 _MEMORY_BYTES = 2**28  # Images that would take more are decoded batch by batch.
 _CHUNK = 256
@@ -73,26 +73,26 @@ def images(
         raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
     splits, inspection = one_hot_as_numbers(_find(str(name), split)), _inspection.get()
     trained_on = inspection.trained_on if inspection else None
-    album, rows = _choose(splits, split, None if trained_on else holdout, name)
+    image_set, rows = _choose(splits, split, None if trained_on else holdout, name)
     shape = _shape(splits["train"].shape, size, channels)
     numbers = None
-    if labels and inspection and not inspection.needs_labels and _lacks_labels(album, classes):
-        numbers = np.zeros(album.count, np.int64)
+    if labels and inspection and not inspection.needs_labels and _lacks_labels(image_set, classes):
+        numbers = np.zeros(image_set.count, np.int64)
     elif labels:
         known = _classes_of(trained_on) if inspection and inspection.needs_labels and trained_on else None
-        numbers = labels_of(splits, album, classes, name, known)
+        numbers = labels_of(splits, image_set, classes, name, known)
     if name not in files.NAMES and (split == "train" or inspection):
-        notices.info(_description(splits, name, with_classes=labels))
+        logger.info(_description(splits, name, with_classes=labels))
     if splits.keys() >= {"val", "test"}:
-        notices.info(f'Reading the test split of {name}. To validate on its val split, pass split="val" to images.')
-    if inspection and album.names:
-        inspection.names = [album.names[row] for row in rows]
+        logger.info(f'Reading the test split of {name}. To validate on its val split, pass split="val" to images.')
+    if inspection and image_set.names:
+        inspection.names = [image_set.names[row] for row in rows]
     batching = {"shuffle": split == "train" and not inspection, "drop_remainder": drop_remainder}
-    return _source(album, rows, shape, numbers, min(batch_size, len(rows)), batching)
+    return _source(image_set, rows, shape, numbers, min(batch_size, len(rows)), batching)
 
 
-def _lacks_labels(album: Album, classes: int | None) -> bool:
-    return album.labels is None or (album.labels.ndim == 2 and classes is not None)
+def _lacks_labels(image_set: ImageSet, classes: int | None) -> bool:
+    return image_set.labels is None or (image_set.labels.ndim == 2 and classes is not None)
 
 
 def _find(name: str, split: str) -> Splits:
@@ -108,20 +108,20 @@ def _find(name: str, split: str) -> Splits:
     raise StepkitError(f"{cause} Give a folder of images, an .npz or .npy file, or one of: {listing(files.NAMES)}.")
 
 
-def _choose(splits: Splits, split: str, holdout: float | None, name: Any) -> tuple[Album, np.ndarray]:
-    album = next(splits[each] for each in (split, "val", "test", "train") if each in splits)
+def _choose(splits: Splits, split: str, holdout: float | None, name: Any) -> tuple[ImageSet, np.ndarray]:
+    image_set = next(splits[each] for each in (split, "val", "test", "train") if each in splits)
     if len(splits) > 1 or holdout is None or (not holdout and split == "train"):
-        return album, np.arange(album.count)
+        return image_set, np.arange(image_set.count)
     if not 0 < holdout < 1:
         raise StepkitError(
             f"{name} has no val or test split of its own. Give holdout a share between 0 and 1, such as 0.1."
         )
-    if album.count < 2:
+    if image_set.count < 2:
         raise StepkitError(f"{name} holds one image, so none is left for testing. Add more.")
     # Not by the run's seed: every run on this data is to be tested on the same images.
-    order = np.random.RandomState(0).permutation(album.count)
-    held = min(album.count - 1, math.ceil(holdout * album.count))
-    return album, np.sort(order[held:] if split == "train" else order[:held])
+    order = np.random.RandomState(0).permutation(image_set.count)
+    held = min(image_set.count - 1, math.ceil(holdout * image_set.count))
+    return image_set, np.sort(order[held:] if split == "train" else order[:held])
 
 
 def _shape(found: Shape, size: int | tuple[int, int] | None, channels: int | None) -> Shape:
@@ -135,7 +135,7 @@ def _classes_of(name: str) -> np.ndarray | None:
     try:
         return classes_in(one_hot_as_numbers(_find(name, "train")))
     except StepkitError:
-        notices.warning(f"{name} can no longer be read, so the classes count in sorted order, as if all were there.")
+        logger.warning(f"{name} can no longer be read, so the classes count in sorted order, as if all were there.")
         return None
 
 
@@ -154,21 +154,26 @@ def _decoders_for(areas: np.ndarray) -> int:
 
 
 def _source(
-    album: Album, rows: np.ndarray, shape: Shape, numbers: np.ndarray | None, batch_size: int, batching: dict[str, bool]
+    image_set: ImageSet,
+    rows: np.ndarray,
+    shape: Shape,
+    numbers: np.ndarray | None,
+    batch_size: int,
+    batching: dict[str, bool],
 ) -> Arrays | OwnRows:
-    is_ready = album.pixels is not None and shape == album.shape
+    is_ready = image_set.pixels is not None and shape == image_set.shape
 
     def read(rows: np.ndarray) -> np.ndarray:
-        if album.pixels is not None and is_ready:
-            return album.pixels[rows]
-        with ThreadPoolExecutor(_decoders_for(album.areas[rows])) as pool:
-            return np.stack(list(pool.map(lambda row: album.read(row, shape), rows)))
+        if image_set.pixels is not None and is_ready:
+            return image_set.pixels[rows]
+        with ThreadPoolExecutor(_decoders_for(image_set.areas[rows])) as pool:
+            return np.stack(list(pool.map(lambda row: image_set.read(row, shape), rows)))
 
     def labelled(pixels: Any, rows: np.ndarray) -> Any:
         return pixels if numbers is None else (pixels, numbers[rows])
 
-    if is_ready and len(rows) == album.count:
-        return Arrays(labelled(album.pixels, rows), batch_size, **batching)
+    if is_ready and len(rows) == image_set.count:
+        return Arrays(labelled(image_set.pixels, rows), batch_size, **batching)
     if len(rows) * math.prod(shape) > _MEMORY_BYTES:
         return OwnRows(Arrays(rows, batch_size, **batching), lambda rows: labelled(read(rows), rows))
     pixels = np.empty((len(rows), *shape), np.uint8)

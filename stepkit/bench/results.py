@@ -1,0 +1,70 @@
+"""The figures of a benchmark, as JSON."""
+
+import dataclasses
+import platform
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.bench.heats import Measured
+from stepkit.distribute.devices import core_count
+
+Result = dict[str, Any]
+
+
+def results_of(measured: list[Measured]) -> list[Result]:
+    results = list(map(_result, measured))
+    for each, result in zip(measured, results, strict=True):
+        fewer = [other for other in measured if _differs_by_fewer_devices(other, each)]
+        if base := min(fewer, key=_replicas, default=None):
+            gain = _median_ratio(each, base)
+            result["scaling_efficiency"] = gain * _replicas(base) / _replicas(each)
+    return results
+
+
+def hardware() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    gpus = [each.get("device_name", "GPU") for each in details]
+    return {"cpu": model[1] if model else platform.machine(), "cores": core_count(), "gpus": gpus}
+
+
+def _result(measured: Measured) -> Result:
+    setting, ready, laps = measured.setting, measured.ready, measured.laps
+    result = {name: setting.options.get(name) for name in ("plan", "devices", "precision", "threads")}
+    result |= {"batch_size": setting.config.get("batch_size") if isinstance(setting.config, dict) else None}
+    result |= {"error": measured.error, "heat": measured.heat}
+    if measured.error is not None or ready is None:
+        return result
+    speeds = [lap.steps_per_second for lap in laps]
+    return {
+        **result,
+        **dataclasses.asdict(ready),
+        "steps_per_second": statistics.median(speeds),
+        "examples_per_second": statistics.median(speeds) * ready.examples_per_step,
+        "rounds": speeds,
+        "spread": (max(speeds) - min(speeds)) / 2 / statistics.median(speeds),
+        "cached_steps_per_second": statistics.median(lap.cached_steps_per_second for lap in laps),
+        "cached_gain": statistics.median(lap.cached_steps_per_second / lap.steps_per_second for lap in laps),
+        "peak_host_bytes": laps[-1].peak_host_bytes,
+        "peak_gpu_bytes": laps[-1].peak_gpu_bytes,
+        "scaling_efficiency": None,
+    }
+
+
+def _replicas(measured: Measured) -> int:
+    return measured.ready.replicas if measured.ready and measured.error is None else 0
+
+
+def _differs_by_fewer_devices(one: Measured, other: Measured) -> bool:
+    first, second = ({**each.setting.options, "devices": None} for each in (one, other))
+    return first == second and one.setting.config == other.setting.config and 0 < _replicas(one) < _replicas(other)
+
+
+def _median_ratio(one: Measured, other: Measured) -> float:
+    pairs = zip(one.laps, other.laps, strict=True)
+    return statistics.median(own.steps_per_second / its.steps_per_second for own, its in pairs)

@@ -1,0 +1,1 @@
+"""Child processes, for what TensorFlow fixes once a process."""

@@ -1,0 +1,96 @@
+"""Child processes that work in turns, for what TensorFlow fixes once a process: devices and threads."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from stepkit.base.errors import StepkitError
+
+Report = Callable[[Any], None]  # Hands a value to the parent, and returns at the child's next turn.
+
+# The server imports TensorFlow once, without starting it, which saves each child seconds.
+_FORKS = multiprocessing.get_context("forkserver")
+_SPAWNS = multiprocessing.get_context("spawn")
+
+
+class ChildFailed(Exception):
+    """The message says why."""
+
+
+class Child:
+    """Runs `work(report, *arguments)`. Between its turns it is idle, and its output is held back.
+
+    Forked children share NumPy's global draws and Python's hash seed. One `from_scratch` shares nothing.
+    """
+
+    def __init__(self, work: Callable[..., object], *arguments: Any, from_scratch: bool = False) -> None:
+        _FORKS.set_forkserver_preload(["stepkit.children.preload"])
+        self._output = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        self._pipe, far_end = _FORKS.Pipe()
+        # Pickled here, so that the imports that they need come after the child's output is held back.
+        given = (far_end, self._output.name, dict(os.environ), pickle.dumps((work, arguments)))
+        self._process = (_SPAWNS if from_scratch else _FORKS).Process(target=_serve, args=given)
+        self._process.start()
+        far_end.close()
+
+    def turn(self) -> Any:
+        """Lets it work until its next report."""
+        try:
+            self._pipe.send(None)
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            answer = ChildFailed(self._why_it_ended())
+        if isinstance(answer, ChildFailed):
+            self.close()
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        self._output.close()
+
+    def _why_it_ended(self) -> str:
+        self._process.join()
+        code = self._process.exitcode or 0
+        if code == -signal.SIGKILL:
+            return "Out of memory, most likely: the system killed it."
+        last_words = Path(self._output.name).read_text(errors="replace").strip().rpartition("\n")[2]
+        return f"It ended with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}. {last_words}".strip()
+
+
+def _serve(pipe: Connection, output: str, environment: dict[str, str], job: bytes) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its children.
+    os.environ.update(environment)
+    os.environ.pop("TF_CONFIG", None)  # A child never joins a cluster.
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+    for standard in (1, 2):
+        os.dup2(descriptor, standard)
+
+    def wait() -> None:
+        try:
+            pipe.recv()
+        except (EOFError, OSError):
+            os._exit(0)
+
+    def report(value: Any) -> None:
+        pipe.send(value)
+        wait()
+
+    work, arguments = pickle.loads(job)
+    wait()
+    try:
+        work(report, *arguments)
+    except Exception as error:
+        with suppress(OSError):
+            pipe.send(
+                ChildFailed(str(error) if isinstance(error, StepkitError) else f"{type(error).__name__}: {error}")
+            )

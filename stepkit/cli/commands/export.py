@@ -1,0 +1,53 @@
+"""`stepkit export RUN --out DIR`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import arg
+
+from stepkit.base.errors import StepkitError, shown
+from stepkit.base.limits import check_path_length
+from stepkit.cli import exits
+from stepkit.cli.parsing import Switch, parse_all
+from stepkit.cli.stored_runs import RunFlags, opened
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(RunFlags):
+    """Write a run's models as files that need no stepkit."""
+
+    # gets one file or folder a model
+    out: Annotated[Path, arg(metavar="DIR")]
+    # a Keras file, or a SavedModel folder
+    format: Annotated[str, arg(metavar="{keras,saved_model}")] = "keras"
+    # write the trained weights, not the averages of use_ema
+    raw: Switch = False
+
+
+def main(arguments: Sequence[str]) -> int:
+    asked = parse_all(Flags, arguments, prog="stepkit export")
+    check_path_length("RUN", asked.run)
+    folder, as_saved_model = asked.out.expanduser(), _is_saved_model(asked.format)
+    written: list[Path] = []
+    averaged: set[Path] = set()
+    try:
+        with opened(asked) as loaded:
+            from stepkit.inference.export import averaged_models, export, target_of
+            from stepkit.inference.outputs import paths_in
+
+            if not asked.raw:
+                averaged = {target_of(name, folder, as_saved_model) for name in averaged_models(loaded.step)}
+            inputs = paths_in(loaded.recipe.config)
+            written += export(loaded.step, folder, as_saved_model=as_saved_model, raw=asked.raw, inputs=inputs)
+    finally:
+        for path in written:
+            print(f"Wrote {path} ({'averaged' if path in averaged else 'raw'} weights)")
+    return exits.DONE
+
+
+def _is_saved_model(typed: str) -> bool:
+    if typed.lower() not in ("keras", "saved_model", "savedmodel", "saved-model", "tf_saved_model"):
+        raise StepkitError(f"--format is {shown(typed)}. Give keras or saved_model.")
+    return typed.lower() != "keras"

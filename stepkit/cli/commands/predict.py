@@ -1,0 +1,94 @@
+"""`stepkit predict RUN`."""
+
+import mimetypes
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from tyro.conf import arg
+
+from stepkit.base.errors import StepkitError
+from stepkit.cli import exits
+from stepkit.cli.flags import parse_flags
+from stepkit.cli.stored_runs import DataFlags, data_of, opened, parse_for_run
+
+if TYPE_CHECKING:
+    from stepkit.inference.load import Loaded
+
+_DEFAULT_FILE = "predictions.npz"
+_OUT_HELP = f"an .npz, .npy or .csv file, or a folder (default: {_DEFAULT_FILE}); for pictures, a folder or a .png"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(DataFlags):
+    """Write what a run's step predicts, or the pictures of a step that only has samples.
+
+    The flags of the recipe's config, such as --data, choose other data.
+    """
+
+    out: Annotated[str, arg(metavar="PATH", help=_OUT_HELP, help_behavior_hint="")] = ""
+
+
+def main(arguments: Sequence[str]) -> int:
+    asked, flags = parse_for_run(Flags, arguments, prog="stepkit predict")
+    with opened(asked) as loaded:
+        record = loaded.runner.record
+        if record.method("predict") is not None or record.samples is None:
+            written = [_write_predictions(loaded, asked.out or _DEFAULT_FILE, flags, asked.steps)]
+        elif flags:
+            raise StepkitError(f"{record.name} only has samples, which take no data. Leave out {flags[0]}.")
+        else:
+            written = list(_write_pictures(loaded, asked.out or "samples"))
+    for path in written:
+        print(f"Wrote {path}")
+    return exits.DONE
+
+
+def _write_predictions(loaded: "Loaded", typed: str, flags: Sequence[str], steps: int | None) -> Path:
+    from stepkit.inference.outputs import paths_in, require_free, staged
+    from stepkit.inference.prediction_files import by_name, writer_for
+    from stepkit.inference.running import predict
+
+    out = Path(typed).expanduser() / (_DEFAULT_FILE if _names_folder(typed) else "")
+    write = writer_for(out)
+    _, config = parse_flags(flags, None, loaded.recipe.config, prog="stepkit train RECIPE", description="")
+    inputs = paths_in(loaded.recipe.config) + paths_in(config)
+    require_free(out, inputs)  # Before the work, which may be long.
+    data, names = data_of(loaded, "data" if loaded.recipe.eval_data is None else "eval_data", flags, needs_labels=False)
+    arrays = by_name(predict(loaded.step, data, loaded.eval_steps if steps is None else steps))
+    require_free(out, inputs)
+    with staged(out) as aside:
+        write(aside, arrays, names)
+    return out
+
+
+def _write_pictures(loaded: "Loaded", typed: str) -> Iterator[Path]:
+    from stepkit.inference.outputs import paths_in, require_free, staged
+
+    pictures = _pictures(loaded.runner.samples(), typed)
+    for path in pictures:
+        require_free(path, paths_in(loaded.recipe.config))
+    for path, png in pictures.items():
+        with staged(path) as aside:
+            aside.write_bytes(png)
+        yield path
+
+
+def _pictures(samples: Any, typed: str) -> dict[Path, bytes]:
+    from stepkit.report.grids import grids_of
+    from stepkit.report.records import file_name
+
+    out, grids = Path(typed).expanduser(), grids_of(samples)
+    suffix = "" if _names_folder(typed) else out.suffix.lower()
+    if suffix == ".png":
+        stems = {name: out.stem if len(grids) == 1 else f"{out.stem}-{file_name(name)}" for name in grids}
+        return {out.with_stem(stems[name]): grid.png for name, grid in grids.items()}
+    if suffix in {*mimetypes.types_map, ".npz", ".npy", ".webp"}:
+        raise StepkitError(f"Pictures cannot be written as {suffix}. End --out with .png, or for a folder with /.")
+    return {out / f"{file_name(name)}.png": grid.png for name, grid in grids.items()}
+
+
+def _names_folder(typed: str) -> bool:
+    return typed.endswith("/") or os.path.isdir(Path(typed).expanduser())  # noqa: PTH112 (Path's may raise.)

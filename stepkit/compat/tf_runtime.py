@@ -1,0 +1,51 @@
+"""Private names for the state of a process: whether TensorFlow has started, determinism and the global seeds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from tensorflow.python.eager import context
+from tensorflow.python.framework import config
+
+from stepkit.base.borrowing import borrowing
+
+
+def runtime_has_started() -> bool:
+    return context.context()._context_handle is not None
+
+
+@contextmanager
+def op_determinism() -> Iterator[None]:
+    def switch(on: bool) -> None:
+        config.enable_op_determinism() if on else config.disable_op_determinism()
+
+    with borrowing("op determinism", config.is_op_determinism_enabled, switch):
+        switch(True)
+        yield
+
+
+def swap_global_randomness(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    """Exchanges TensorFlow's global seed, the source of its op seeds and Keras's global generator."""
+    before = (*global_tensorflow_seed(), swap_keras_generator(state[2]))
+    put_back_tensorflow_seed(state[:2])
+    return before
+
+
+def global_tensorflow_seed() -> tuple[Any, Any]:
+    runtime = context.context()
+    return runtime._seed, getattr(runtime, "_rng", None)
+
+
+def put_back_tensorflow_seed(state: tuple[Any, Any]) -> None:
+    """`tf.random.set_seed` would also drop every cached kernel, restarting the random ops of traced graphs."""
+    runtime = context.context()
+    runtime._seed, runtime._rng = state
+
+
+def swap_keras_generator(generator: Any) -> Any:
+    """Exchanges what `keras.random.*(seed=None)` draws from, in this thread."""
+    before = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
+    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
+    return before

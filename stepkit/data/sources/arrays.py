@@ -1,0 +1,137 @@
+"""Data in memory."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.spans import is_count
+from stepkit.data.batches import FEED_BYTES, DeviceFeed, StackedFeed, components, feed_of_one, on_host
+from stepkit.data.buffers import can_share, new_buffer, shared
+from stepkit.data.passes import Pass
+
+# A fixed size, so that a resumed run decides alike. Beside more data, a step is seldom short enough to gain.
+_DEVICE_BYTES = 2**30
+
+
+class Arrays:
+    """Batches from any nest of equally long arrays. They are neither copied nor converted.
+
+    `batch_size` counts examples over all devices. With `shuffle`, each pass has a new order.
+    """
+
+    def __init__(self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False) -> None:
+        if not is_count(batch_size):
+            raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
+        self.arrays = on_host(arrays, copy=False)
+        self.batch_size = int(batch_size)
+        self.shuffle = shuffle
+        self.drop_remainder = drop_remainder
+        self._examples = _common_length(self.arrays)
+        if len(self) == 0:
+            raise StepkitError(
+                f"Arrays has no batches: {self._examples} examples do not fill one of {batch_size}, and "
+                "drop_remainder drops the rest. Lower batch_size, or keep the remainder."
+                if self._examples
+                else "Arrays has no batches, since its arrays are empty. Check how they were loaded or filtered."
+            )
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        full, rest = divmod(self._examples, self.batch_size)
+        return full + (rest > 0 and not self.drop_remainder)
+
+
+class ArraysPass(Pass):
+    """Gathers the rows of many steps at once, on the host."""
+
+    length: int
+    examples: int
+    skips_freely = True
+
+    def __init__(self, source: Arrays, seed: int) -> None:
+        super().__init__()
+        self._source = source
+        self.length = len(source)
+        self.examples = min(source._examples, self.length * source.batch_size)
+        self._full_batches = self.examples // source.batch_size
+        order = np.random.default_rng(seed).permutation if source.shuffle else np.arange
+        self._order = order(source._examples)[: self.examples]
+        leaves = [leaf for leaf in tf.nest.flatten(source.arrays) if leaf is not None]
+        self._is_dense = all(isinstance(leaf, np.ndarray) for leaf in leaves)
+        row_bytes = sum(leaf.nbytes // len(leaf) for leaf in leaves) if self._is_dense else 0
+        self._feed_steps = math.ceil(FEED_BYTES / max(1, row_bytes * source.batch_size))
+        is_numeric = self._is_dense and all(leaf.dtype.kind not in "USO" for leaf in leaves)
+        self.fits_on_device = is_numeric and row_bytes * source._examples <= _DEVICE_BYTES
+        self._on_device: DeviceFeed | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.offset >= self.length
+
+    def peek(self) -> Any:
+        size = self._source.batch_size
+        indices = self._order[min(self.offset, self.length - 1) * size :][:size]
+        return tf.nest.map_structure(lambda leaf: _take(leaf, indices), self._source.arrays)
+
+    def feed(self, limit: int) -> StackedFeed:
+        steps = max(1, min(limit, self._full_batches - self.offset, self._feed_steps))
+        if steps == 1 or not self._is_dense:
+            return feed_of_one(self.peek())
+        size = self._source.batch_size
+        indices = self._order[self.offset * size :][: steps * size].reshape(steps, size)
+        return StackedFeed(self.spec(), [_stacked(each, indices) for each in components(self._source.arrays)], steps)
+
+    def device_feed(self, limit: int) -> DeviceFeed | None:
+        """Only full batches. Each pass copies the arrays anew, as a hook may change them."""
+        size, full = self._source.batch_size, self._full_batches
+        if not self.fits_on_device or self.offset >= full:
+            return None
+        if self._on_device is None:
+            arrays = list(map(tf.convert_to_tensor, components(self._source.arrays)))
+            order = tf.constant(self._order[: full * size].reshape(full, size), tf.int32)
+            self._on_device = DeviceFeed(self.spec(), arrays, order, 0, full)
+        return dataclasses.replace(self._on_device, first=self.offset, steps=min(limit, full - self.offset))
+
+    def stand_in(self) -> Arrays | None:
+        source = self._source
+        size = min(source.batch_size, source._examples)  # A short last batch would need a trace of its own.
+        return Arrays(source.arrays, size, shuffle=source.shuffle, drop_remainder=True) if self._is_dense else None
+
+    def close(self) -> None:
+        self._on_device = None
+
+    def skip(self, limit: int) -> int:
+        return min(limit, self.length - self.offset)
+
+
+def _stacked(array: np.ndarray, indices: np.ndarray) -> Any:
+    # np.take would first copy the whole of an array that is not contiguous.
+    if not (can_share(array.dtype) and array.size and array.flags.c_contiguous and array.flags.aligned):
+        return array[indices]
+    buffer = new_buffer((*indices.shape, *array.shape[1:]), array.dtype)
+    return shared(np.take(array, indices, axis=0, out=buffer, mode="clip"))  # The default mode copies once more.
+
+
+def _take(leaf: Any, indices: np.ndarray) -> Any:
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.gather(leaf, indices)
+    return None if leaf is None else leaf[indices]
+
+
+def _common_length(arrays: Any) -> int:
+    leaves = [leaf for leaf in tf.nest.flatten(arrays) if leaf is not None]
+    if any(isinstance(leaf, tf.SparseTensor) for leaf in leaves):
+        raise StepkitError("Arrays takes no sparse tensors. Batch them with tf.data.Dataset.from_tensor_slices.")
+    if not leaves or any(len(leaf.shape) == 0 for leaf in leaves):
+        raise StepkitError("Arrays was given a scalar, or nothing. Give it arrays with one row an example.")
+    if len({leaf.shape[0] for leaf in leaves}) > 1:
+        lengths = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf.shape[0], arrays)
+        raise StepkitError(
+            f"The arrays differ in length: {lengths}. Give each one row an example. "
+            "For unpaired data, zip two tf.data datasets."
+        )
+    return int(leaves[0].shape[0])

@@ -1,0 +1,130 @@
+"""Saves a run, and never one whose weights are not finite."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from stepkit.base.errors import Diverged, RunFailed
+from stepkit.base.log import logger
+from stepkit.base.spans import parse_interval
+from stepkit.driver.job import Job
+from stepkit.driver.multi_worker import parts_of_other_workers
+from stepkit.driver.progress import Progress
+from stepkit.driver.step_runner import StepRunner
+from stepkit.driver.timing import Cadence
+from stepkit.optimize.loss_scale import SKIP_LIMIT
+from stepkit.step.state.inventory import snapshot
+
+
+class Checkpointer:
+    def __init__(self, job: Job, runner: StepRunner, progress: Progress) -> None:
+        self.cadence = Cadence(parse_interval("save_every", job.options.save_every), job.coordinator)
+        self._job = job
+        self._saver = None if job.storage is None else job.storage.saver
+        self._runner = runner
+        self._progress = progress
+        self._saved_at = progress.iteration
+        self._saved_epochs = progress.epochs
+
+    def watch(self) -> None:
+        """Raises what has gone wrong meanwhile. It is cheap while nothing has."""
+        if not all(map(math.isfinite, self._runner.training.task.sums.read().values())):
+            self.require_finite()
+        self._require_few_skips()
+        if self._saver is not None:
+            self._saver.raise_failure()
+
+    def require_finite(self) -> None:
+        bad = self._runner.health.first_bad()
+        if (weight := self._job.coordinator.first("the weights", bad and str(bad))) is None:
+            return
+        values = self._runner.training.task.read().items()
+        logged = next((f", and '{name}' is {value}" for name, value in values if not math.isfinite(value)), "")
+        kept = " The checkpoints from before that are kept." if self._saved_at else ""
+        raise Diverged(
+            f"Training diverged by step {self._progress.iteration:,}: {weight} is not finite{logged}.{kept} "
+            "Lower the learning rate, clip the gradients, or look for NaN in the data."
+        )
+
+    def require_folder(self) -> None:
+        """Ends a run whose folder was renamed or removed, after a save where the folder is now or beside it."""
+        storage, coordinator = self._job.storage, self._job.coordinator
+        if self._job.is_saved and coordinator.from_chief(
+            "the folder", storage is not None and storage.folder.has_moved
+        ):
+            self.require_finite()
+            self.save()
+            whereabouts = coordinator.from_chief("the folder's place", storage and storage.whereabouts())
+            raise RunFailed(f"{whereabouts} To continue, give that folder as --run-dir.")
+
+    def save_new_steps(self) -> None:
+        if self._has_unsaved_work():
+            self.require_finite()
+            self.save()
+
+    @contextmanager
+    def saving_on_a_fault(self, *, undo: bool = False, first: Callable[[], None] | None = None) -> Iterator[None]:
+        """Around whatever runs between two steps, so that no fault there costs training.
+
+        With `undo`, what it assigned is not saved. `first` is called before such a save.
+        """
+        put_back = snapshot(self._runner.inventory) if undo and self._job.is_saved else None
+        try:
+            with self._job.coordinator.together():
+                yield
+        except BaseException as error:
+            if self._has_unsaved_work() and self._can_save_after(error):
+                if put_back is not None:
+                    put_back()
+                if first is not None:
+                    with suppress(Exception):  # The first error is the one to tell.
+                        first()
+                self._save_on_the_way_out()
+            raise
+
+    def save(self) -> None:
+        """For weights that are known to be finite."""
+        if not self._job.is_saved:
+            return
+        self._runner.note_in(self._progress)
+        elsewhere = parts_of_other_workers(self._job.coordinator, self._runner.inventory)
+        if self._saver is not None:
+            self._saver.save(self._runner.inventory, self._progress.as_json(), elsewhere)
+        self._saved_at, self._saved_epochs = self._progress.iteration, self._progress.epochs
+        self.cadence.restart()
+
+    def _has_unsaved_work(self) -> bool:
+        """What `start_epoch` has assigned is none: a resume calls it again."""
+        now = (self._progress.iteration, self._progress.epochs)
+        return self._job.is_saved and now != (self._saved_at, self._saved_epochs)
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        coordinator = self._job.coordinator
+        if isinstance(error, Diverged) or self._job.interrupts.is_leaving_at_once:
+            return False
+        if coordinator.size == 1:
+            return True
+        are_all_here = isinstance(error, Exception) and coordinator.can_save_after(error)
+        return are_all_here and len(set(coordinator.gather("the steps done", self._progress.iteration))) == 1
+
+    def _save_on_the_way_out(self) -> None:
+        with suppress(RunFailed):  # The log may be what fails.
+            try:
+                self.require_finite()
+                self.save()
+                if self._saver is not None:
+                    self._saver.wait()
+            except RunFailed as failure:
+                logger.warning(f"The last steps could not be saved. {failure}")
+            else:
+                logger.info(f"Saved at step {self._progress.iteration:,}, before the error.")
+            if self._job.storage is not None and self._job.storage.folder.has_moved:
+                logger.warning(self._job.storage.whereabouts())
+
+    def _require_few_skips(self) -> None:
+        if (name := self._runner.health.first_stalled()) is not None:
+            raise Diverged(
+                f"By step {self._progress.iteration:,}, '{name}' has skipped {SKIP_LIMIT} updates in a row, since its "
+                "gradients were not finite at any loss scale. Look for NaN in the data or the loss, compute large "
+                "values in float32, or set precision to mixed_bfloat16."
+            )

@@ -1,0 +1,1 @@
+"""Before the first step: builds, restores, replays the data and chooses the plan."""

@@ -1,0 +1,135 @@
+"""Builds a step and restores it, in the order that an unbroken run would have gone through."""
+
+from pathlib import Path
+
+from keras.optimizers.schedules import LearningRateSchedule
+
+from stepkit.base.errors import StepkitError, listing
+from stepkit.base.log import logger
+from stepkit.base.options import Options
+from stepkit.base.selection import parse_selection
+from stepkit.driver.progress import Progress
+from stepkit.driver.step_runner import StepRunner
+from stepkit.step.state.inventory import Owner, snapshot
+from stepkit.store.checkpoint import Checkpoint
+from stepkit.store.manager import find_checkpoint
+from stepkit.store.restoring.keras_files import SUFFIXES, KerasFileRestore
+from stepkit.store.restoring.matching import names, source_of
+from stepkit.store.restoring.restore import Restore
+
+AnyRestore = Restore | KerasFileRestore
+
+
+def restore_own(
+    runner: StepRunner, checkpoint: Checkpoint, where: Path, progress: Progress, options: Options
+) -> Restore:
+    """The restore with which a run continues. It notes in `progress` what must not be applied again."""
+    selection = parse_selection("all")
+    if options.restore is not None and options.init_from is None:
+        asked = parse_selection(options.restore)
+        command = f"{asked} until epochs={options.epochs} steps={options.steps}"
+        if command != progress.restored_by:
+            selection, progress.restored_by = asked, command
+    rates, sources = runner.fixed_rates(), runner.rate_sources()
+    changed = [name for name, rate in rates.items() if progress.configured_rates.get(name, rate) != rate]
+    for name in changed:
+        is_restored = source_of(sources[name][0], selection) is not None
+        if is_restored and not options.allow_changes:
+            rates[name] = progress.configured_rates[name]
+            logger.warning(f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one.")
+    progress.configured_rates = rates
+    for name, (owner, rate) in sources.items():
+        if progress.iteration and isinstance(rate, LearningRateSchedule) and source_of(owner, selection) is None:
+            logger.warning(
+                f"'{name}' starts fresh, so its learning-rate schedule restarts at 0 while the run is at step "
+                f"{progress.iteration:,}. To keep its place, add {owner.name} to --restore."
+            )
+    return Restore(
+        checkpoint,
+        runner.inventory,
+        selection,
+        where=str(where),
+        continues_run=True,
+        needs_same_parts=str(selection) == "all" and not options.allow_changes,
+        new_rates={sources[name][0].name for name in changed if options.allow_changes},
+    )
+
+
+def restore_foreign(runner: StepRunner, options: Options) -> AnyRestore | None:
+    """The restore that `init_from` asks for, if any."""
+    if options.init_from is None:
+        if options.restore is not None and str(parse_selection(options.restore)) != "all":
+            logger.warning("There is no checkpoint yet, so --restore has nothing to take. See --init-from.")
+        return None
+    path, selection = Path(options.init_from).expanduser(), parse_selection(options.restore or "models")
+    if path.is_file():
+        if not path.name.endswith(SUFFIXES):
+            raise StepkitError(
+                f"init_from is {path}. Give the folder of a run or a checkpoint, a .keras or a .weights.h5 file."
+            )
+        return KerasFileRestore(path, runner.inventory, selection)
+    where, checkpoint = find_checkpoint(path)
+    first_rates = checkpoint.progress["configured_rates"]
+    changed = {
+        runner.rate_sources()[name][0].name
+        for name, rate in runner.fixed_rates().items()
+        if first_rates.get(selection.names.get(name, name)) != rate
+    }
+    return Restore(checkpoint, runner.inventory, selection, where=str(where), continues_run=False, new_rates=changed)
+
+
+def build_and_restore(runner: StepRunner, restore: AnyRestore, epoch: int, *, epoch_has_begun: bool) -> set[Owner]:
+    """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves it unchanged."""
+    undo, flags = snapshot(runner.inventory), restore.trainable_flags()
+    try:
+        for earlier in sorted(each for each in runner.rebuilt_in if each < epoch):
+            runner.start_epoch(earlier)
+        if not epoch_has_begun:
+            restore.apply()  # start_epoch may read variables, or assign them.
+            runner.restore_flags(flags)
+        replaced = runner.start_epoch(epoch)
+        flags = flags if epoch_has_begun else dict(runner.set_by_hooks)
+        runner.restore_flags(flags)
+        if isinstance(restore, Restore) and epoch > 1 and not epoch_has_begun:
+            restore.leave_fresh(replaced)  # They are newer than the checkpoint.
+        _build_stage(runner, restore)
+        if not restore.is_complete() and not all(flags.values()):  # An optimizer is not built on a frozen model.
+            runner.restore_flags(dict.fromkeys(flags, True))
+            _build_stage(runner, restore)
+        if not restore.is_complete():
+            _build_the_rest(runner, restore, epoch)
+        runner.restore_flags(flags)  # Also those of layers that are only built by now.
+        return restore.finish()
+    except StepkitError:
+        undo()
+        raise
+
+
+def describe(restore: AnyRestore, restored: set[Owner], runner: StepRunner) -> list[str]:
+    sentences = [f"Restored from {restore.where}: {listing(names(restored))}."]
+    if fresh := names(runner.inventory.owners - restored):
+        sentences.append(f"Starting fresh: {listing(fresh)}.")
+    return sentences
+
+
+def _build_stage(runner: StepRunner, restore: AnyRestore) -> None:
+    if restore.apply():
+        runner.forget()
+    runner.build(thoroughly=True)
+    if restore.apply():
+        runner.forget()
+
+
+def _build_the_rest(runner: StepRunner, restore: AnyRestore, epoch: int) -> None:
+    """Makes what only `samples` or an earlier epoch uses, such as the optimizer of a first stage."""
+    if runner.record.samples is not None:
+        runner.samples()
+        restore.apply()
+    if runner.record.start_epoch is None or restore.is_complete():
+        return
+    for earlier in [*range(epoch - 1, 0, -1), epoch]:
+        if earlier == epoch or not restore.is_complete():
+            undo = snapshot(runner.inventory)
+            runner.start_epoch(earlier)
+            undo()
+            _build_stage(runner, restore)

@@ -1,0 +1,175 @@
+"""A built step with its plans. The driver calls the user's code through it, and so keeps the traces true."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.epoch import Values
+from stepkit.base.errors import StepkitError, listing
+from stepkit.base.log import logger
+from stepkit.compat import keras_internals
+from stepkit.compat.global_rng import IsolatedRng
+from stepkit.compat.nested_optimizers import by_rate_name
+from stepkit.data.specs import encode_spec
+from stepkit.data.stream import Stream
+from stepkit.driver.multi_worker import following_the_chief
+from stepkit.driver.progress import Progress
+from stepkit.optimize.health import Health
+from stepkit.optimize.loss_scale import scaling_values
+from stepkit.plans.compiled import FusedPlan, XlaPlan
+from stepkit.plans.eager import EagerPlan
+from stepkit.plans.graph import GraphPlan
+from stepkit.plans.plan import Plan
+from stepkit.plans.task import Setup, Task
+from stepkit.step.randomness import Seeder
+from stepkit.step.state.averaging import averaged_weights
+from stepkit.step.state.inventory import Owner
+from stepkit.step.state.settings import Settings
+from stepkit.step.state.trainable_flags import read_flags, write_flags
+
+PLANS: dict[str, type[Plan]] = {each.name: each for each in (EagerPlan, GraphPlan, XlaPlan, FusedPlan)}
+
+
+class StepRunner:
+    def __init__(self, setup: Setup, plan: str, data: Stream, eval_data: Stream | None) -> None:
+        self.inventory = setup.inventory
+        self.record = record = setup.inventory.record
+        self.health = Health(setup.inventory)
+        self.health.admit_new()
+        self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
+        self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
+        self._seed = setup.seed
+        self._is_saved = setup.is_saved
+        self._strategy = setup.strategy
+        self._coordinator = setup.coordinator
+        self._sample_seeder = Seeder(setup.inventory, setup.strategy, setup.seed, "samples")
+        self.training = PLANS[plan](Task(setup, "train", record.train), data)
+        self.evaluation = None
+        if eval_data is not None:
+            if record.evaluate is None:
+                raise StepkitError(
+                    f"The recipe has eval_data, but {record.name} has no evaluate method. Add "
+                    "`def evaluate(self, batch)`, which returns a dict of values, or drop eval_data."
+                )
+            # Never compiled: it is a small part of a run, and XLA would let bad labels through.
+            self.evaluation = (EagerPlan if plan == "eager" else GraphPlan)(
+                Task(setup, "evaluate", record.evaluate), eval_data
+            )
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [each for each in (self.training, self.evaluation) if each is not None]
+
+    def note_in(self, progress: Progress) -> None:
+        """The state of the plans, which is in no variable."""
+        progress.position = self.training.stream.position()
+        progress.rebuilt_in = list(self.rebuilt_in)
+        progress.trainable = dict(self.set_by_hooks)
+        progress.sums = self.training.task.sums.saved()
+        specs = {self._name_of(plan): list(map(encode_spec, plan.specs.known)) for plan in self.plans}
+        progress.specs = {
+            name: known for each in self._coordinator.gather("shapes", specs) for name, known in each.items()
+        }
+
+    def resume_from(self, progress: Progress) -> None:
+        self.rebuilt_in = list(progress.rebuilt_in)
+        self.training.done = progress.iteration
+        self.training.task.sums.resume(progress.sums)
+        for plan in self.plans:
+            plan.specs.resume(progress.specs.get(self._name_of(plan), []), plan.stream.current.spec())
+
+    def start_epoch(self, number: int) -> set[Owner]:
+        """Gives what it replaced."""
+        if self.record.start_epoch is None:
+            return set()
+        before = self.inventory.parts()
+        with (
+            following_the_chief(self._coordinator, self.inventory),
+            self.open_to_change("start_epoch", number),
+            self._strategy.scope(),
+        ):
+            self.record.start_epoch(number)
+        replaced = self.inventory.replaced_since(before)
+        if (replaced or self.inventory.parts().keys() != before.keys()) and number not in self.rebuilt_in:
+            self.rebuilt_in.append(number)
+        return replaced
+
+    def build(self, *, thoroughly: bool = False) -> None:
+        for plan in self.plans:
+            plan.build(thoroughly=thoroughly)
+        self.health.admit_new()
+
+    def forget(self) -> None:
+        for plan in self.plans:
+            plan.forget()
+
+    @contextmanager
+    def open_to_change(self, purpose: str, epoch: int) -> Iterator[None]:
+        """Around plain Python that may change what the graphs have frozen."""
+        before, flags = Settings(self.record.step), read_flags(self.record.step)
+        with IsolatedRng(self._seed, purpose, epoch):
+            yield
+        if (after := Settings(self.record.step)).differ_from(before):
+            if purpose == "hooks" and self._is_saved:
+                _warn_of_unsaved(after.reassigned_since(before))
+            changed = {path: now for path, now in read_flags(self.record.step).items() if flags.get(path, now) != now}
+            # A resume calls start_epoch again, but no hook.
+            self.set_by_hooks |= {
+                path: changed[path] for path in changed if purpose == "hooks" or path in self.set_by_hooks
+            }
+            self.inventory.refresh()
+            self.forget()
+
+    def restore_flags(self, flags: dict[str, bool]) -> None:
+        self.set_by_hooks = dict(flags)
+        if write_flags(self.record.step, flags):
+            self.forget()
+
+    def samples(self) -> Any:
+        """Runs eagerly, as the first replica, so that it may also use NumPy or draw a chart."""
+        assert self.record.samples is not None
+        with averaged_weights(self.inventory), IsolatedRng(self._seed, "samples"):
+            self._sample_seeder.reseed(0)
+            samples = self.record.samples()
+        self.inventory.refresh()
+        return samples
+
+    def optimizer_values(self) -> Values:
+        """Each one's learning rate, and under float16 its loss scale and skipped steps."""
+        values: Values = {}
+        for name, optimizer in self.record.members("optimizers").items():
+            for label, each in by_rate_name(name, optimizer).items():
+                values[f"{label}_lr"] = float(tf.convert_to_tensor(each.learning_rate))
+            values.update((f"{name}_{what}", value) for what, value in scaling_values(optimizer).items())
+        return values
+
+    def rate_sources(self) -> dict[str, tuple[Owner, Any]]:
+        """The variable, schedule or function behind each learning rate, with the optimizer that it is restored with."""
+        return {
+            label: (key.owner, keras_internals.learning_rate_source(each))
+            for key, outer in self.inventory.optimizers.items()
+            for label, each in by_rate_name(key.owner.name, outer).items()
+        }
+
+    def fixed_rates(self) -> Values:
+        """The learning rates that are numbers, not schedules."""
+        sources = self.rate_sources().items()
+        return {name: float(each.numpy()) for name, (_, each) in sources if isinstance(each, keras.Variable)}
+
+    def _name_of(self, plan: Plan) -> str:
+        """Where each worker loads its own rows, each has its own shapes."""
+        return plan.task.name + (
+            f":{self._coordinator.index}" if plan.task.gets_own_rows and self._coordinator.index else ""
+        )
+
+
+def _warn_of_unsaved(paths: Iterable[tuple[str, ...]]) -> None:
+    if names := [".".join(path) for path in paths if path[-1] != "trainable"]:
+        logger.warning(
+            f"A hook has changed the Python attribute {listing(names[:3])}, which a resume would lose. "
+            "Keep it in a tf.Variable.",
+            extra={"has_check": True},
+        )

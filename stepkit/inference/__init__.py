@@ -1,0 +1,1 @@
+"""A trained step: loads it, evaluates, predicts and exports."""

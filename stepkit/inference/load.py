@@ -1,0 +1,127 @@
+"""`stepkit.load`."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.recipe import Recipe
+from stepkit.base.recipe_files import import_recipe
+from stepkit.base.selection import parse_selection
+from stepkit.compat.numerics import computing_with
+from stepkit.data.specs import blank_batch, decode_spec
+from stepkit.data.stream import Stream
+from stepkit.driver.progress import Progress
+from stepkit.driver.startup.changes import source_digest
+from stepkit.driver.startup.restoring import build_and_restore
+from stepkit.driver.startup.start import build_step
+from stepkit.driver.step_runner import StepRunner
+from stepkit.plans.task import Setup
+from stepkit.step.state.averaging import assign_averages
+from stepkit.step.state.inventory import Inventory
+from stepkit.store.checkpoint import Checkpoint
+from stepkit.store.config import with_recorded
+from stepkit.store.folder import RECIPE_COPY, glance_at_metadata, is_run, read_metadata
+from stepkit.store.manager import CheckpointManager, find_checkpoint, read_whole
+from stepkit.store.restoring.restore import Restore
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    runner: StepRunner
+    recipe: Recipe  # With the checkpoint's config.
+    seed: int
+    iteration: int
+    eval_steps: int | None
+
+    @property
+    def step(self) -> Any:
+        return self.runner.record.step
+
+
+def load(
+    run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Recipe | None = None, averaged: bool = False
+) -> Any:
+    """The step of a run, or of one checkpoint folder, with all its state. It needs no data.
+
+    It imports the run's recipe, and so runs its code, unless `recipe` is given, as it must be for a run
+    that was started from Python. It builds in the current scope, and leaves the global seeds alone.
+    """
+    loaded = load_with_recipe(run, which, recipe)
+    if averaged:
+        assign_averages(loaded.runner.inventory)
+    return loaded.step
+
+
+def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) -> Loaded:
+    where, checkpoint = _choose(Path(run).expanduser(), which)
+    progress = Progress.from_json(checkpoint.progress)
+    run_dir = _run_holding(where)
+    with computing_with(progress.precision):
+        recipe = recipe or _recipe_of(run_dir, progress.recipe_sha256, run)
+        recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config))
+        runner = _runner(recipe, progress)
+        restore = Restore(
+            checkpoint,
+            runner.inventory,
+            parse_selection("all"),
+            where=str(where),
+            continues_run=True,
+            needs_same_parts=True,
+        )
+        epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
+        build_and_restore(runner, restore, epoch, epoch_has_begun=True)
+    options = glance_at_metadata(run_dir).get("options", {})
+    return Loaded(runner, recipe, progress.seed, progress.iteration, options.get("eval_steps"))
+
+
+def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
+    if which not in ("last", "best"):
+        raise StepkitError(f"which is {which!r}. Give 'last' or 'best', or the folder of one checkpoint as the run.")
+    where, checkpoint = find_checkpoint(path)
+    if which == "last":
+        return where, checkpoint
+    if (iteration := checkpoint.progress["best_iteration"]) is None:
+        raise StepkitError(f"{path} has no best checkpoint. Train with best set, as in min:val_loss, or load 'last'.")
+    best = CheckpointManager(where.parent).folder_of(iteration)
+    if not best.exists():
+        raise StepkitError(f"The best checkpoint, {best}, is no longer there. Load 'last', or another by its folder.")
+    return best, checkpoint if best == where else read_whole(best)
+
+
+def _run_holding(checkpoint: Path) -> Path:
+    """The path as it was given comes first, since `checkpoints` or the checkpoint may be a link to another disk."""
+    as_given = Path(os.path.abspath(checkpoint)).parent.parent  # noqa: PTH100
+    return as_given if is_run(as_given) else checkpoint.resolve().parent.parent
+
+
+def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
+    """The code that wrote the checkpoint. The original comes first, since it can find the files beside it."""
+    recorded = read_metadata(run_dir)["recipe"] if is_run(run_dir) else None
+    copy = run_dir / RECIPE_COPY
+    if recorded is None or not copy.is_file():
+        raise StepkitError(f"{asked} holds no recipe file, as when it was started from Python. Pass recipe= to load.")
+    original = Path(recorded["path"])
+    versions = (each for each in (original, copy, *run_dir.glob(f"{copy.stem}.old*.py")) if each.is_file())
+    return import_recipe(next((each for each in versions if source_digest(each) == digest), copy), original.parent)
+
+
+def _runner(recipe: Recipe, progress: Progress) -> StepRunner:
+    record = build_step(recipe, tf.distribute.get_strategy(), progress)
+    setup = Setup(Inventory(record), tf.distribute.get_strategy(), progress.seed, syncs_batch_norm=False)
+    specs = {task: list(map(decode_spec, known)) for task, known in progress.specs.items()}
+    # The graph plan only traces from the specs. The eager plan runs a step on zeros, and undoes it.
+    data = {task: Stream([blank_batch(known[0])], progress.seed, for_training=True) for task, known in specs.items()}
+    runner = StepRunner(
+        setup,
+        "eager" if progress.plan == "eager" else "graph",
+        data["train"],
+        data.get("evaluate") if record.evaluate else None,
+    )
+    runner.rebuilt_in = progress.rebuilt_in
+    for plan in runner.plans:
+        plan.specs.known = specs[plan.task.name]
+    return runner

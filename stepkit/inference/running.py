@@ -1,0 +1,87 @@
+"""`stepkit.evaluate` and `stepkit.predict`. Both use the averaged weights, and leave the step as it was."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.base.epoch import Values
+from stepkit.base.errors import StepkitError
+from stepkit.base.spans import is_count
+from stepkit.compat.advice import explaining_tensorflow
+from stepkit.compat.global_rng import IsolatedRng
+from stepkit.compat.numerics import computing_with
+from stepkit.data.sources.arrays import Arrays
+from stepkit.data.sources.own_rows import OwnRows
+from stepkit.data.stream import Stream
+from stepkit.distribute.replicas import local_replicas, spans_workers
+from stepkit.plans.eager import EagerPlan
+from stepkit.plans.graph import GraphPlan
+from stepkit.plans.prediction import predictions
+from stepkit.plans.task import Setup, Task
+from stepkit.step.origin import origin_of
+from stepkit.step.record import record_of
+from stepkit.step.state.averaging import averaged_weights
+from stepkit.step.state.inventory import Inventory
+
+_CALL_STEPS = 16  # Not by the clock, since all workers must make the same calls.
+
+
+def evaluate(step: Any, data: Any, steps: int | None = None) -> Values:
+    """The means of what `step.evaluate` returns, and its metrics, over one pass of `data` or its first `steps`."""
+    with _running(step, "evaluate", data, steps) as (task, stream):
+        plan = (EagerPlan if origin_of(step).is_eager else GraphPlan)(task, stream)
+        task.reset()
+        while plan.done != steps and not stream.current.ended:
+            plan.advance(_CALL_STEPS if steps is None else min(_CALL_STEPS, steps - plan.done))
+        return task.read()
+
+
+def predict(step: Any, data: Any, steps: int | None = None) -> Any:
+    """What `step.predict` returns, as NumPy arrays in the order of the input. `Arrays` are not shuffled."""
+    with _running(step, "predict", _in_order(data), steps) as (task, stream):
+        return predictions(task, stream, steps, eagerly=origin_of(step).is_eager)
+
+
+@contextmanager
+def _running(step: Any, name: str, data: Any, steps: int | None) -> Iterator[tuple[Task, Stream]]:
+    record, origin = record_of(step), origin_of(step)
+    if steps is not None and not is_count(steps):
+        raise StepkitError(f"steps is {steps!r}. Give a whole number, 1 or more.")
+    if (method := record.method(name)) is None:
+        raise StepkitError(f"{record.name} has no {name} method. Add `def {name}(self, batch)`.")
+    inventory = Inventory(record)
+    strategy = _strategy_of(inventory)
+    with (
+        IsolatedRng(origin.seed, name),
+        computing_with(origin.precision),
+        explaining_tensorflow(),
+        averaged_weights(inventory),
+    ):
+        stream = Stream(data, origin.seed, local_replicas(strategy), for_training=False)
+        if steps is None and stream.current.endless:
+            raise StepkitError(f"The data to {name} is endless. Set steps to the number of batches to take.")
+        _meet_other_workers(strategy)
+        yield Task(Setup(inventory, strategy, origin.seed), name, method), stream
+        stream.rewind()
+
+
+def _strategy_of(inventory: Inventory) -> tf.distribute.Strategy:
+    spread = (each for each in inventory.variables.values() if isinstance(each, tf.distribute.DistributedValues))
+    return next((each.distribute_strategy for each in spread), tf.distribute.get_strategy())
+
+
+def _meet_other_workers(strategy: tf.distribute.Strategy) -> None:
+    """In an op that `peer_timeout` limits. The broadcast of a task's new variables would wait without end."""
+    if spans_workers(strategy):
+        strategy.reduce("SUM", tf.zeros([]), axis=None)
+
+
+def _in_order(data: Any) -> Any:
+    if isinstance(data, OwnRows):
+        return dataclasses.replace(data, batches=_in_order(data.batches))
+    if isinstance(data, Arrays):
+        return Arrays(data.arrays, data.batch_size, shuffle=False, drop_remainder=data.drop_remainder)
+    return data

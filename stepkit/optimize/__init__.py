@@ -1,0 +1,1 @@
+"""`minimize`, and all that is behind it."""

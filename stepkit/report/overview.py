@@ -1,0 +1,70 @@
+"""What a run's folder says of it, read without TensorFlow and without running any of its code."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from stepkit.base.epoch import ROW_KEYS, Row
+from stepkit.base.errors import StepkitError, listing
+from stepkit.store.best import Best
+from stepkit.store.folder import is_run, read_metadata
+from stepkit.store.history import stored_rows
+from stepkit.store.lock import is_in_use
+
+Overview = dict[str, Any]
+_METADATA = ("config", "options", "devices", "plan", "threads", "precision", "versions")
+_NOT_COMPARED = ("run_dir", "fresh", "allow_changes")
+
+
+def overview_of(path: Path) -> Overview:
+    if not is_run(path):
+        inside = [str(each) for each in path.glob("*") if is_run(each)]
+        hint = f"These inside it are: {listing(inside[:10])}." if inside else "Give the folder that holds its run.json."
+        raise StepkitError(f"{path} {'is not a stepkit run' if path.exists() else 'does not exist'}. {hint}")
+    metadata, history = read_metadata(path), stored_rows(path)
+    saved = (each.parent.name for each in path.glob("checkpoints/*/manifest.json"))
+    is_dead = metadata["status"] == "running" and not is_in_use(path)
+    names = dict.fromkeys(name for row in history for name in row if name not in ROW_KEYS)
+    return {
+        "run": str(path),
+        "status": "killed" if is_dead else metadata["status"],
+        **{name: metadata.get(name) for name in _METADATA},
+        "epochs": history[-1]["epoch"] if history else 0,
+        "checkpoints": sorted(int(name) for name in saved if name.isdecimal()),
+        "best": _best(metadata["options"].get("best"), history),
+        "metrics": {name: _extremes(name, history) for name in names},
+        "history": [{name: value if math.isfinite(value) else None for name, value in row.items()} for row in history],
+    }
+
+
+def settings_of(overview: Overview) -> dict[str, Any]:
+    """The config and the options, flat, with what `auto` came to."""
+    options = {name: value for name, value in overview["options"].items() if name not in _NOT_COMPARED}
+    options |= {name: overview[name] for name in ("devices", "plan", "threads", "precision")}
+    config = flattened(overview["config"])
+    return config | {f"options.{name}" if name in config else name: value for name, value in options.items()}
+
+
+def flattened(config: Any, name: str = "") -> dict[str, Any]:
+    if not isinstance(config, dict):
+        return {} if config is None and not name else {name or "config": config}
+    return {path: each for key in config for path, each in flattened(config[key], f"{name}.{key}".lstrip(".")).items()}
+
+
+def what_differs(overviews: list[Overview]) -> dict[str, list[Any]]:
+    settings = list(map(settings_of, overviews))
+    columns = {name: [each.get(name) for each in settings] for one in settings for name in one}
+    return {name: values for name, values in columns.items() if any(each != values[0] for each in values)}
+
+
+def _best(option: str | None, history: list[Row]) -> dict[str, Any] | None:
+    if option is None or (row := (best := Best(option, None, history)).row) is None:
+        return None
+    return {"metric": best.name, "value": row[best.name], "epoch": row["epoch"], "iteration": row["iteration"]}
+
+
+def _extremes(name: str, history: list[Row]) -> dict[str, float | None]:
+    values = [row[name] for row in history if name in row]
+    finite = list(filter(math.isfinite, values))
+    last = values[-1] if math.isfinite(values[-1]) else None
+    return {"last": last, "min": min(finite, default=None), "max": max(finite, default=None)}

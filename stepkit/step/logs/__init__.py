@@ -1,0 +1,1 @@
+"""The values that a step returns, and its metrics."""

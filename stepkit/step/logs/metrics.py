@@ -1,0 +1,59 @@
+"""Reads a step's Keras metrics, and leaves out those that the phase at hand does not update."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+
+from stepkit.base.epoch import Values
+from stepkit.base.errors import StepkitError, kind_of
+from stepkit.compat.functions import shadowed
+from stepkit.step.record import StepRecord
+
+
+class Metrics:
+    def __init__(self, record: StepRecord) -> None:
+        self._record = record
+        self._updated: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notes which metrics the step updates meanwhile: a count that stays at 0 shows no other sign."""
+        with ExitStack() as stack:
+            for name, metric in self._record.members("metrics").items():
+                noting = functools.partial(self._note, name, metric.update_state)
+                stack.enter_context(shadowed(metric, {"update_state": noting}))
+            yield
+
+    def read(self) -> Values:
+        values: Values = {}
+        for name, metric in self._record.members("metrics").items():
+            # A mean of nothing would read as 0.
+            counts_when_empty = name in self._updated and not isinstance(metric, keras.metrics.Mean)
+            if counts_when_empty or any(np.any(variable.numpy()) for variable in metric.variables):
+                values.update(flattened(name, metric.result()))
+        return values
+
+    def reset(self) -> None:
+        for metric in self._record.members("metrics").values():
+            if metric.variables:
+                metric.reset_state()
+
+    def _note(self, name: str, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._updated.add(name)
+        return update(*args, **kwargs)
+
+
+def flattened(name: str, value: Any) -> Values:
+    """One float for each entry of a dict or a vector."""
+    if isinstance(value, Mapping):
+        return {key: each for entry in value for key, each in flattened(f"{name}/{entry}", value[entry]).items()}
+    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    if array.dtype.kind in "OUSc":
+        raise StepkitError(f"The metric '{name}' is {kind_of(value)}. Metrics are numbers, or arrays of them.")
+    if array.size == 1:
+        return {name: float(array.item())}
+    return {"/".join([name, *map(str, index)]): float(array[index]) for index in np.ndindex(array.shape)}

@@ -1,0 +1,1 @@
+"""Everything in a step that training can change."""

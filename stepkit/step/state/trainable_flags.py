@@ -1,0 +1,33 @@
+"""The `trainable` flags of a step's layers and Keras variables, by their paths."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from stepkit.compat import keras_internals
+from stepkit.step.state.walk import walk
+
+
+def read_flags(step: Any) -> dict[str, bool]:
+    return {path: holder.trainable for path, holder in _holders(step).items()}
+
+
+def write_flags(step: Any, flags: Mapping[str, bool]) -> bool:
+    """Leaves all others as they are. True if any has changed."""
+    holders = _holders(step) if flags else {}
+    wanted = {path: flags.get(path, holder.trainable) for path, holder in holders.items()}
+    if all(holders[path].trainable == flag for path, flag in wanted.items()):
+        return False
+    # A layer passes its flag on to all that it holds, so the largest go first.
+    for path in sorted(holders, key=lambda path: -_layer_count(holders[path])):
+        holders[path].trainable = wanted[path]
+    return True
+
+
+def _holders(step: Any) -> dict[str, Any]:
+    return {"/".join(path): each for path, each in walk(step) if isinstance(each, keras.Layer | keras.Variable)}
+
+
+def _layer_count(holder: Any) -> int:
+    return len(keras_internals.sublayers(holder)) if isinstance(holder, keras.Layer) else 0

@@ -1,0 +1,1 @@
+"""Puts a checkpoint, or a Keras file, into a step."""

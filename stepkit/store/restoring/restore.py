@@ -1,0 +1,190 @@
+"""Puts a checkpoint's values into a step."""
+
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+
+from stepkit.base.errors import StepkitError
+from stepkit.base.selection import Selection
+from stepkit.distribute.replicas import replicas_holding
+from stepkit.optimize import loss_scale
+from stepkit.step.state.inventory import Inventory, Key, Owner, replica_parts
+from stepkit.step.state.outside_state import refresh_copies, write_tables
+from stepkit.store.checkpoint import Checkpoint
+from stepkit.store.layouts import check_layout, optimizer_layouts
+from stepkit.store.restoring.matching import SELECTABLE, check_same_parts, check_selection, names, source_of
+
+_FIX = "Build it as it was saved, or name only the others in --restore."
+
+
+class Restore:
+    """Variables appear as a step is built, so `apply` is called after each stage, and `finish` at the end."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        inventory: Inventory,
+        selection: Selection,
+        *,
+        where: str,
+        continues_run: bool,
+        needs_same_parts: bool = False,
+        new_rates: Collection[str] = (),
+    ) -> None:
+        """`new_rates` names the optimizers that keep the learning rate that they were just given."""
+        self.where = where
+        self._checkpoint = checkpoint
+        self._inventory = inventory
+        self._selection = selection
+        self._continues_run = continues_run
+        self._needs_same_parts = needs_same_parts
+        self._new_rates = new_rates
+        self._settled: dict[Key, tf.Variable] = {}
+        self._sources: dict[Any, Key] = {}  # For each variable, the saved one that it takes.
+        self._left_fresh: set[Owner] = set()
+        self._first_owners: set[Owner] | None = None
+
+    def apply(self) -> bool:
+        """Checks, then assigns, all that has appeared. True if a graph that was traced before is now stale."""
+        self._check_optimizers()
+        fresh = {key: each for key, each in self._inventory.variables.items() if self._settled.get(key) is not each}
+        found = {key: parts for key, each in fresh.items() if (parts := self._checked(key, each)) is not None}
+        self._refuse_clashes(fresh | self._inventory.aliases())
+        tables = {
+            Key(owner, key.path): table
+            for owner in self._inventory.owners
+            for key, table in self._checkpoint.tables.items()
+            if key.owner == self._source(owner)
+        }
+        tables_changed = write_tables(self._inventory.layers, tables)
+        for key, values in found.items():
+            for part, value in zip(replica_parts(fresh[key]), values, strict=True):
+                part.assign(value, read_value=False)
+        self._settled.update(fresh)
+        if self._first_owners is None:
+            self._first_owners = set(self._inventory.owners)
+        return refresh_copies(self._inventory, set(found)) or tables_changed
+
+    def trainable_flags(self) -> dict[str, bool]:
+        return self._checkpoint.progress.get("trainable", {}) if self._continues_run else {}
+
+    def leave_fresh(self, owners: set[Owner]) -> None:
+        self._left_fresh |= owners
+
+    def is_complete(self) -> bool:
+        lacks_parts = self._needs_same_parts and names(self._checkpoint.owners - self._own())
+        return not (lacks_parts or self._left_over())
+
+    def finish(self) -> set[Owner]:
+        """What was restored."""
+        own, saved = self._own(), self._checkpoint.owners
+        if self._needs_same_parts:
+            # What the step has made since it was constructed may be newer than the checkpoint.
+            check_same_parts((saved & own) | (self._first_owners or set()), saved, self.where)
+        else:
+            check_selection(self._selection, own, saved, self.where)
+        unused = {key.owner for key, each in self._inventory.optimizers.items() if not key.path and not each.built}
+        for key in self._left_over():
+            if key.owner not in unused:
+                raise StepkitError(
+                    f"{self.where} holds {key}, but the step's '{key.owner.name}' has no such variable. {_FIX} "
+                    "A model that train and evaluate never call must be built in __init__."
+                )
+        return {owner for owner in own if self._source(owner) in saved} - {key.owner for key in self._left_over()}
+
+    def _own(self) -> set[Owner]:
+        return self._inventory.owners | self._left_fresh
+
+    def _check_optimizers(self) -> None:
+        for owner, layout in optimizer_layouts(self._inventory).items():
+            source = self._source(owner)
+            if source in self._checkpoint.optimizers:
+                check_layout(owner.name, layout, self._checkpoint.optimizers[source], self.where)
+
+    def _refuse_clashes(self, variables: dict[Key, tf.Variable]) -> None:
+        saved = self._checkpoint.values
+        for key, variable in variables.items():
+            if (owner := self._source(key.owner)) is None or (source := Key(owner, key.path)) not in saved:
+                continue
+            first = self._sources.setdefault(variable.ref(), source)
+            if not _are_equal(saved[first], saved[source]):
+                raise StepkitError(
+                    f"{self.where} holds different values for {first} and {source}, which are now one variable. "
+                    "Name only the one to take in --restore, or build them apart again."
+                )
+
+    def _source(self, owner: Owner) -> Owner | None:
+        if owner in self._left_fresh:
+            return None
+        if owner.kind in SELECTABLE:
+            return source_of(owner, self._selection)
+        return owner if self._continues_run else None
+
+    def _checked(self, key: Key, variable: tf.Variable) -> list[tf.Tensor] | None:
+        source = self._source(key.owner)
+        if source is None or source not in self._checkpoint.owners:
+            return None
+        if _is_rate(key) and key.owner.name in self._new_rates:
+            return None
+        saved = self._checkpoint.values.get(Key(source, key.path))
+        if saved is None:
+            if self._may_be_new(key, source):
+                return None
+            raise StepkitError(f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}")
+        values, replica_range = saved, replicas_holding(variable)
+        if variable.dtype == saved[0].dtype:
+            values = _for_each_replica(variable, saved, replica_range.count)[replica_range.first :][
+                : replica_range.span
+            ]
+        if not variable.shape.is_compatible_with(values[0].shape) or variable.dtype != values[0].dtype:
+            raise StepkitError(
+                f"'{key.owner.name}' does not fit {self.where}: its variable {key} is {_describe(variable)}, "
+                f"and the saved one is {_describe(saved[0])}. {_FIX}"
+            )
+        return values
+
+    def _may_be_new(self, key: Key, source: Owner) -> bool:
+        if key.owner.kind == "optimizers":
+            return _is_optional(key) or Key(source, "slot") not in self._checkpoint.values
+        # A run may build a model, or a part of one, only in a later epoch.
+        return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
+
+    def _left_over(self) -> list[Key]:
+        """Saved variables for which the step has no place yet."""
+        saved_paths: dict[Owner | None, list[str]] = {}
+        for key in self._checkpoint.values:
+            saved_paths.setdefault(key.owner, []).append(key.path)
+        selected = (owner for owner in sorted(self._inventory.owners) if owner.kind in SELECTABLE)
+        wanted = (Key(owner, path) for owner in selected for path in saved_paths.get(self._source(owner), []))
+        return [key for key in wanted if key not in self._settled and not _is_optional(key)]
+
+
+def _is_rate(key: Key) -> bool:
+    return key.owner.kind == "optimizers" and key.path.startswith("learning_rate")
+
+
+def _is_optional(key: Key) -> bool:
+    """Either side may lack it: a schedule is no variable, and only float16 has a loss scale."""
+    return _is_rate(key) or (key.owner.kind == "optimizers" and key.path.startswith(loss_scale.ATTRIBUTE))
+
+
+def _are_equal(first: list[tf.Tensor], second: list[tf.Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(one is other or tf.io.serialize_tensor(one) == tf.io.serialize_tensor(other) for one, other in pairs)
+
+
+def _describe(value: Any) -> str:
+    return f"{value.dtype.name} of shape {value.shape}"
+
+
+def _for_each_replica(variable: tf.Variable, saved: list[tf.Tensor], count: int) -> list[tf.Tensor]:
+    if len(saved) == count:
+        return saved
+    if (variable.synchronization.name, variable.aggregation.name) == ("ON_READ", "SUM"):
+        # Spread over replicas, a count of 7 would round down to 6.
+        return [tf.add_n(saved), *[tf.zeros_like(saved[0])] * (count - 1)]
+    rows, saved_rows = ((shape[0] if shape.rank else 0) or 0 for shape in (variable.shape, saved[0].shape))
+    if not variable.trainable and rows * count == saved_rows * len(saved) > 0:
+        return tf.split(tf.concat(saved, 0), count)  # A row an example, as in the state of an RNN.
+    return [saved[0]] * count

@@ -1,1 +1,0 @@
-"""What works on recipes and stored runs."""
