@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stepkit.base.epoch import Epoch, Stop
-    from stepkit.base.errors import StepkitError
+    from stepkit.base.errors import Diverged, RunFailed, StepkitError
     from stepkit.base.options import Options
     from stepkit.base.recipe import Recipe
     from stepkit.base.run import Run
@@ -24,14 +24,15 @@ if TYPE_CHECKING:
     from stepkit.step.train_step import TrainStep
 
 __all__ = [
-    "Arrays", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "StepkitError", "Stop",
-    "TrainStep", "Weighted", "averaged", "endless", "evaluate", "gather", "images", "load",
-    "minimize", "predict", "share", "train",
+    "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
+    "StepkitError", "Stop", "TrainStep", "Weighted",
+    "averaged", "endless", "evaluate", "gather", "images", "load", "minimize", "predict", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
 _HOMES = {
     "Arrays": "data.sources.arrays",
+    "Diverged": "base.errors",
     "EachPass": "data.sources.opening",
     "Epoch": "base.epoch",
     "Mean": "step.logs.terms",
@@ -39,6 +40,7 @@ _HOMES = {
     "OwnRows": "data.sources.own_rows",
     "Recipe": "base.recipe",
     "Run": "base.run",
+    "RunFailed": "base.errors",
     "StepkitError": "base.errors",
     "Stop": "base.epoch",
     "TrainStep": "step.train_step",

@@ -11,6 +11,9 @@ from steps import Line, fit, floats, stored_history
 
 import stepkit
 from stepkit.driver.progress import Progress
+from stepkit.driver.startup.building import BuildSettings
+from stepkit.driver.startup.restoring import RestoreRecord
+from stepkit.driver.step_runner import RunnerState
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -60,7 +63,13 @@ def test_own_rows_decodes_files():
     assert fit(Line, names["photos"](["10.png", "20.png", "60.png"], 3)).step.w.numpy() == pytest.approx(-30, rel=1e-3)
 
 
-@pytest.mark.parametrize(("page", "fields_of"), [("running.md", stepkit.Options), ("format.md", Progress)])
+@pytest.mark.parametrize(
+    ("page", "fields_of"),
+    [
+        ("running.md", stepkit.Options),
+        *(("format.md", each) for each in (Progress, BuildSettings, RestoreRecord, RunnerState)),
+    ],
+)
 def test_every_field_is_documented(page, fields_of):
     text = (ROOT / "docs" / page).read_text()
     assert [field.name for field in dataclasses.fields(fields_of) if f"`{field.name}`" not in text] == []

@@ -66,7 +66,8 @@ def without_types(function):
 
 
 def test_names_and_signatures():
-    assert set(stepkit.__all__) == {*SIGNATURES, "StepkitError"} and issubclass(stepkit.StepkitError, Exception)
+    assert set(stepkit.__all__) == {*SIGNATURES, "StepkitError", "RunFailed", "Diverged"}
+    assert stepkit.Diverged.__mro__[1:4] == (stepkit.RunFailed, stepkit.StepkitError, Exception)
     assert {name: without_types(getattr(stepkit, name)) for name in SIGNATURES} == SIGNATURES
 
 

@@ -16,8 +16,8 @@ from stepkit.compat import keras_internals, patches, tf_data, tf_graphs, tf_runt
 
 def test_no_other_module_imports_private_names():
     private = re.compile(r"tensorflow\.python|keras\.src|tf\.__internal__")
-    users = {path.name for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text())}
-    assert users == {"upstream.py", "wrappers.py"}
+    users = {path.parent.name for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text())}
+    assert users == {"compat"}
 
 
 def test_autograph_converts_even_where_it_is_off_and_passes_our_errors_through():

@@ -1,8 +1,10 @@
 """Everything that defines a training job."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from stepkit.base.epoch import Hook, Logger
@@ -52,6 +54,25 @@ class Recipe:
                 f"The recipe's {name} must be a list of functions, each called as f({', '.join(arguments)})."
             )
         object.__setattr__(self, name, functions)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All that the driver needs of a recipe. The config is bound, so each function takes no argument."""
+
+    make_step: Callable[[], Any]
+    make_data: Callable[[], Any]
+    make_eval_data: Callable[[], Any] | None = None
+    hooks: Sequence[Hook] = ()
+    loggers: Sequence[Logger] = ()
+    config: Any = None  # Only to be recorded.
+    source: Path | None = None  # The recipe's file, if it came from one.
+
+
+def resolve(recipe: Recipe, source: Path | None = None) -> Parts:
+    step, data, eval_data = (functools.partial(make_part, recipe, name) for name in ("step", "data", "eval_data"))
+    has_eval_data = recipe.eval_data is not None
+    return Parts(step, data, eval_data if has_eval_data else None, recipe.hooks, recipe.loggers, recipe.config, source)
 
 
 def make_part(recipe: Recipe, name: str) -> Any:

@@ -12,6 +12,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from stepkit.base.options import Options
+from stepkit.base.recipe import resolve
 from stepkit.children.child import Report
 from stepkit.children.setting import Setting
 from stepkit.data.sources.cached import CachedPass
@@ -69,7 +70,7 @@ def write_profile(report: Report, setting: Setting, seconds: float, folder: Path
 @contextmanager
 def _warmed_up(setting: Setting, seconds: float) -> Iterator[tuple[Plan, CallSizer, Ready]]:
     recipe = dataclasses.replace(setting.recipe(), eval_data=None, hooks=())
-    with open_job(recipe, _without_a_run(recipe.options), source=None) as job:
+    with open_job(resolve(recipe), _without_a_run(recipe.options)) as job:
         started = start(job)
         plan, metadata = started.runner.training, started.metadata
         current, sizer = plan.stream.current, CallSizer(plan)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.options import Options
-from stepkit.base.recipe import Recipe
+from stepkit.base.recipe import Recipe, resolve
 from stepkit.check.survey import Survey
 from stepkit.data.stream import Stream
 from stepkit.driver.startup.start import start
@@ -87,9 +87,9 @@ def probing(subject: Subject, **changes: Any) -> Iterator[Probe]:
     recipe, eval_data = subject.recipe, subject.eval_data and subject.eval_data.batches
     length = recipe.options.steps_per_epoch or subject.data.length
     options = dataclasses.replace(unsaved(recipe.options), plan="graph", steps_per_epoch=length, **changes)
-    with open_job(Recipe(recipe.step, subject.data.batches, recipe.config, eval_data), options, source=None) as job:
+    with open_job(resolve(Recipe(recipe.step, subject.data.batches, recipe.config, eval_data)), options) as job:
         started = start(job)
-        yield Probe(started.runner, started.progress.total_steps)
+        yield Probe(started.runner, started.startup_state["total_steps"])
 
 
 def unsaved(options: Options) -> Options:

@@ -6,8 +6,8 @@ from stepkit.data.sources.datasets import DatasetPass
 from stepkit.data.stream import Stream
 
 
-def warn_of_leaky_split(training: Stream, evaluation: Stream) -> None:
-    ours, theirs = _cuts(training), _cuts(evaluation)
+def warn_of_leaky_split(training: Stream, evaluation: Stream | None) -> None:
+    ours, theirs = _cuts(training), _cuts(evaluation) if evaluation else set()
     if ours and theirs and "skip" in ours | theirs:
         logger.warning(
             "The data is shuffled and then split with take and skip. That splits anew in each pass, so validation "

@@ -36,6 +36,7 @@ class Stream:
         self._passes = 0
         self._pass: Pass | None = None
         self._was_read = False
+        self._sought: Position | None = None
         self.passes_are_independent = passes_are_independent(source)
 
     @property
@@ -108,6 +109,7 @@ class Stream:
 
     def seek(self, target: Position) -> Iterator[int]:
         """Moves a new stream to `target`. It yields the number of batches replayed, again and again."""
+        self._sought = target
         if target.ended and isinstance(self._source, EachPass):
             self._open(target.passes + 1)
             return
@@ -124,9 +126,11 @@ class Stream:
             return True
         return place == (target.passes, target.offset) if target.fingerprint is None else self.position() == target
 
-    def turns_out_ended_at(self, target: Position) -> bool:
-        """A source that failed could not tell whether the batch before was its last."""
-        return target.fingerprint is None and self.current.ended and self.is_at(target)
+    @property
+    def has_turned_out_ended(self) -> bool:
+        """After `seek`. A source that failed could not tell whether the batch before was its last."""
+        target = self._sought
+        return target is not None and target.fingerprint is None and self.current.ended and self.is_at(target)
 
     def _skip(self, batches: int) -> Iterator[int]:
         while batches and not self.current.ended:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from stepkit.base.errors import Diverged, RunFailed
 from stepkit.base.log import logger
 from stepkit.base.spans import parse_interval
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import parts_of_other_workers
-from stepkit.driver.progress import Progress
+from stepkit.driver.progress import Progress, as_saved
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence
 from stepkit.optimize.loss_scale import SKIP_LIMIT
@@ -17,12 +18,13 @@ from stepkit.step.state.inventory import snapshot
 
 
 class Checkpointer:
-    def __init__(self, job: Job, runner: StepRunner, progress: Progress) -> None:
+    def __init__(self, job: Job, runner: StepRunner, progress: Progress, startup_state: dict[str, Any]) -> None:
         self.cadence = Cadence(parse_interval("save_every", job.options.save_every), job.coordinator)
         self._job = job
         self._saver = None if job.storage is None else job.storage.saver
         self._runner = runner
         self._progress = progress
+        self._startup_state = startup_state
         self._saved_at = progress.iteration
         self._saved_epochs = progress.epochs
 
@@ -86,10 +88,10 @@ class Checkpointer:
         """For weights that are known to be finite."""
         if not self._job.is_saved:
             return
-        self._runner.note_in(self._progress)
+        state = as_saved(self._progress, self._runner.get_state()) | self._startup_state
         elsewhere = parts_of_other_workers(self._job.coordinator, self._runner.inventory)
         if self._saver is not None:
-            self._saver.save(self._runner.inventory, self._progress.as_json(), elsewhere)
+            self._saver.save(self._runner.inventory, state, elsewhere)
         self._saved_at, self._saved_epochs = self._progress.iteration, self._progress.epochs
         self.cadence.restart()
 

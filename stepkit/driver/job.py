@@ -6,7 +6,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from stepkit.base.options import Options
-from stepkit.base.recipe import Recipe
+from stepkit.base.recipe import Parts
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.storage import Storage
@@ -15,9 +15,8 @@ from stepkit.report.reporter import Reporter
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe
+    parts: Parts
     options: Options
-    source: Path | None  # The recipe's file, if it came from one.
     strategy: tf.distribute.Strategy
     coordinator: Coordinator
     storage: Storage | None  # Only the chief has it.

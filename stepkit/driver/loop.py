@@ -1,5 +1,7 @@
 """The outer loop: train an epoch, evaluate, call the hooks, report, save."""
 
+from typing import Any
+
 from stepkit.base.epoch import Row, Values
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
@@ -13,19 +15,22 @@ from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.stepper import Stepper
+from stepkit.optimize.learning_rates import optimizer_values
 from stepkit.report.grids import grids_of
 from stepkit.store.best import Best
 from stepkit.store.history import append_history
 
 
 class Loop:
-    def __init__(self, job: Job, runner: StepRunner, progress: Progress, history: list[Row]) -> None:
+    def __init__(
+        self, job: Job, runner: StepRunner, progress: Progress, history: list[Row], startup_state: dict[str, Any]
+    ) -> None:
         self.job = job
         self.runner = runner
         self.progress = progress
         self.history = history
         self.progress_logger = ProgressLogger(job.reporter, runner, progress, job.options)
-        self.checkpointer = Checkpointer(job, runner, progress)
+        self.checkpointer = Checkpointer(job, runner, progress, startup_state)
         self._stepper = Stepper(job, runner, progress, self.checkpointer, self.progress_logger)
         self._evaluation = None if runner.evaluation is None else Evaluation(job, runner.evaluation)
         self._best = None if job.options.best is None else Best(job.options.best, job.options.patience, history)
@@ -51,7 +56,7 @@ class Loop:
     def _finish_epoch(self, values: Values) -> None:
         progress, steps = self.progress, self.progress.epoch_steps
         row: Row = {"epoch": progress.epochs + 1, "iteration": progress.iteration, **values}
-        with self.checkpointer.saving_on_a_fault(undo=bool(self.job.recipe.hooks)):
+        with self.checkpointer.saving_on_a_fault(undo=bool(self.job.parts.hooks)):
             stop_reason = self._call_hooks(row)
             if self.job.storage is not None:
                 append_history(self.job.storage.folder, row)
@@ -81,11 +86,11 @@ class Loop:
         with self.checkpointer.saving_on_a_fault():
             training = self.runner.training.task.read()
             validation = {} if self._evaluation is None else self._evaluation.run()
-            return None if validation is None else training | validation | self.runner.optimizer_values()
+            return None if validation is None else training | validation | optimizer_values(self.runner.record)
 
     def _call_hooks(self, row: Row) -> str | None:
         """Gives their reason to stop, if they have one."""
-        if not (hooks := self.job.recipe.hooks):
+        if not (hooks := self.job.parts.hooks):
             return None
         coordinator, before = self.job.coordinator, self.runner.inventory.parts()
         with following_the_chief(coordinator, self.runner.inventory), self.runner.open_to_change("hooks", row["epoch"]):

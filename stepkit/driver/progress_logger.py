@@ -13,6 +13,7 @@ from stepkit.driver.hooks import metrics_of
 from stepkit.driver.interrupts import Request
 from stepkit.driver.progress import Progress
 from stepkit.driver.step_runner import StepRunner
+from stepkit.optimize.learning_rates import optimizer_values
 from stepkit.optimize.updates import distinct, layers_in_module
 from stepkit.report import text
 from stepkit.report.display import Activity
@@ -27,7 +28,7 @@ class ProgressLogger:
         self._options = options
         self._measured_length: int | None = None  # Of the last epoch, for data that does not tell its own.
         self._epoch_began = time.monotonic()
-        self._rates = runner.optimizer_values()
+        self._rates = optimizer_values(runner.record)
 
     def summary(self, metadata: dict[str, Any], why_this_plan: str | None, run_dir: Path | None) -> None:
         options = self._options

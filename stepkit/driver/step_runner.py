@@ -1,24 +1,18 @@
 """A built step with its plans. The driver calls the user's code through it, and so keeps the traces true."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-import keras
-import tensorflow as tf
-
-from stepkit.base.epoch import Values
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.log import logger
-from stepkit.compat import keras_internals
 from stepkit.compat.global_rng import IsolatedRng
-from stepkit.compat.nested_optimizers import by_rate_name
 from stepkit.data.specs import encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
-from stepkit.driver.progress import Progress
 from stepkit.optimize.health import Health
-from stepkit.optimize.loss_scale import scaling_values
 from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.eager import EagerPlan
 from stepkit.plans.graph import GraphPlan
@@ -31,6 +25,18 @@ from stepkit.step.state.settings import Settings
 from stepkit.step.state.trainable_flags import read_flags, write_flags
 
 PLANS: dict[str, type[Plan]] = {each.name: each for each in (EagerPlan, GraphPlan, XlaPlan, FusedPlan)}
+
+
+@dataclass(frozen=True)
+class RunnerState:
+    """What a `StepRunner` holds in no variable."""
+
+    plan: str = "graph"
+    position: dict[str, Any] = field(default_factory=dict)
+    sums: list[Any] = field(default_factory=list)
+    specs: dict[str, list[Any]] = field(default_factory=dict)
+    rebuilt_in: list[int] = field(default_factory=list)
+    trainable: dict[str, bool] = field(default_factory=dict)
 
 
 class StepRunner:
@@ -63,23 +69,24 @@ class StepRunner:
     def plans(self) -> list[Plan]:
         return [each for each in (self.training, self.evaluation) if each is not None]
 
-    def note_in(self, progress: Progress) -> None:
-        """The state of the plans, which is in no variable."""
-        progress.position = self.training.stream.position()
-        progress.rebuilt_in = list(self.rebuilt_in)
-        progress.trainable = dict(self.set_by_hooks)
-        progress.sums = self.training.task.sums.saved()
-        specs = {self._name_of(plan): list(map(encode_spec, plan.specs.known)) for plan in self.plans}
-        progress.specs = {
-            name: known for each in self._coordinator.gather("shapes", specs) for name, known in each.items()
-        }
+    def get_state(self) -> RunnerState:
+        own = {self._name_of(plan): list(map(encode_spec, plan.specs.known)) for plan in self.plans}
+        return RunnerState(
+            plan=self.training.name,
+            position=dataclasses.asdict(self.training.stream.position()),
+            sums=self.training.task.sums.saved(),
+            specs={name: known for each in self._coordinator.gather("shapes", own) for name, known in each.items()},
+            rebuilt_in=self.rebuilt_in,
+            trainable=self.set_by_hooks,
+        )
 
-    def resume_from(self, progress: Progress) -> None:
-        self.rebuilt_in = list(progress.rebuilt_in)
-        self.training.done = progress.iteration
-        self.training.task.sums.resume(progress.sums)
+    def set_state(self, state: RunnerState, iteration: int) -> None:
+        """The position and the flags come back as the data is replayed and the step is restored."""
+        self.rebuilt_in = list(state.rebuilt_in)
+        self.training.done = iteration
+        self.training.task.sums.resume(state.sums)
         for plan in self.plans:
-            plan.specs.resume(progress.specs.get(self._name_of(plan), []), plan.stream.current.spec())
+            plan.specs.resume(state.specs.get(self._name_of(plan), []), plan.stream.current.spec())
 
     def start_epoch(self, number: int) -> set[Owner]:
         """Gives what it replaced."""
@@ -137,33 +144,10 @@ class StepRunner:
         self.inventory.refresh()
         return samples
 
-    def optimizer_values(self) -> Values:
-        """Each one's learning rate, and under float16 its loss scale and skipped steps."""
-        values: Values = {}
-        for name, optimizer in self.record.members("optimizers").items():
-            for label, each in by_rate_name(name, optimizer).items():
-                values[f"{label}_lr"] = float(tf.convert_to_tensor(each.learning_rate))
-            values.update((f"{name}_{what}", value) for what, value in scaling_values(optimizer).items())
-        return values
-
-    def rate_sources(self) -> dict[str, tuple[Owner, Any]]:
-        """The variable, schedule or function behind each learning rate, with the optimizer that it is restored with."""
-        return {
-            label: (key.owner, keras_internals.learning_rate_source(each))
-            for key, outer in self.inventory.optimizers.items()
-            for label, each in by_rate_name(key.owner.name, outer).items()
-        }
-
-    def fixed_rates(self) -> Values:
-        """The learning rates that are numbers, not schedules."""
-        sources = self.rate_sources().items()
-        return {name: float(each.numpy()) for name, (_, each) in sources if isinstance(each, keras.Variable)}
-
     def _name_of(self, plan: Plan) -> str:
         """Where each worker loads its own rows, each has its own shapes."""
-        return plan.task.name + (
-            f":{self._coordinator.index}" if plan.task.gets_own_rows and self._coordinator.index else ""
-        )
+        worker = self._coordinator.index
+        return f"{plan.task.name}:{worker}" if plan.task.gets_own_rows and worker else plan.task.name
 
 
 def _warn_of_unsaved(paths: Iterable[tuple[str, ...]]) -> None:

@@ -7,6 +7,7 @@ from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence, CallSizer
+from stepkit.optimize.learning_rates import optimizer_values
 
 
 class Stepper:
@@ -73,5 +74,5 @@ class Stepper:
             return
         if self._logs.is_due(progress.iteration):
             self._logged_at = progress.iteration
-            self._progress_logger.log_point(self._runner.training.task.read() | self._runner.optimizer_values())
+            self._progress_logger.log_point(self._runner.training.task.read() | optimizer_values(self._runner.record))
             self._logs.restart()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.log import logger
 from stepkit.base.options import Options, override
-from stepkit.base.recipe import Recipe
+from stepkit.base.recipe import Parts, Recipe, resolve
 from stepkit.base.run import Run, Status
 from stepkit.base.spans import parse_duration
 from stepkit.compat.advice import explaining_tensorflow
@@ -40,19 +40,20 @@ def train(recipe: Recipe, **options: Any) -> Run:
 
 
 def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
-    with open_job(recipe, override(recipe.options, **changes), source, keep_is_given="keep" in changes) as job:
+    options = override(recipe.options, **changes)
+    with open_job(resolve(recipe, source), options, keep_is_given="keep" in changes) as job:
         return run_job(job, start(job))
 
 
 @contextmanager
-def open_job(recipe: Recipe, options: Options, source: Path | None, *, keep_is_given: bool = False) -> Iterator[Job]:
+def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False) -> Iterator[Job]:
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
     cluster = find_cluster(options.devices)
     is_chief = cluster is None or cluster.index == 0
     with (
         interrupts.listening(),
         computing_with(options.precision, deterministic=options.deterministic),
-        reporting(recipe.loggers, debugging=options.plan == "eager", is_chief=is_chief) as reporter,
+        reporting(parts.loggers, debugging=options.plan == "eager", is_chief=is_chief) as reporter,
     ):
         strategy, coordinator = _start_devices(options, cluster)
         interrupts.coordinator = coordinator
@@ -63,7 +64,7 @@ def open_job(recipe: Recipe, options: Options, source: Path | None, *, keep_is_g
             coordinator.explaining(),
             explaining_tensorflow(),
         ):
-            yield Job(recipe, options, source, strategy, coordinator, storage, reporter, interrupts)
+            yield Job(parts, options, strategy, coordinator, storage, reporter, interrupts)
 
 
 def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distribute.Strategy, Coordinator]:
@@ -99,7 +100,7 @@ def _begin(job: Job, started: Start) -> bool:
         # A start with nothing to train only looks at the run, so its conditions are not those of the run.
         lacks_its_ending = job.storage.reopen_for_its_ending(progress, job.options)
     elif job.storage is not None:
-        job.storage.begin(started.metadata, job.source)
+        job.storage.begin(started.metadata, job.parts.source)
     return job.coordinator.from_chief("the ending", lacks_its_ending)
 
 
@@ -109,12 +110,12 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
         history = job.storage.history_through(progress.epochs)
         job.storage.saver.prepare(started.runner.inventory)
     history = job.coordinator.from_chief("the history", history)
-    if job.options.steps_per_epoch is None and started.runner.training.stream.turns_out_ended_at(progress.position):
+    if job.options.steps_per_epoch is None and started.runner.training.stream.has_turned_out_ended:
         progress.epoch_is_trained = progress.epoch_steps > 0
     # A run that awaits an evaluation has not reported its last step.
     kept_through = progress.iteration - (progress.epoch_is_trained or lacks_its_ending)
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
-    loop = Loop(job, started.runner, progress, history)
+    loop = Loop(job, started.runner, progress, history, started.startup_state)
     loop.progress_logger.summary(started.metadata, started.why_this_plan, job.run_dir)
     for sentence in started.restored:
         logger.info(sentence)

@@ -8,17 +8,17 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.recipe import Recipe
+from stepkit.base.recipe import Parts, Recipe, resolve
 from stepkit.base.recipe_files import import_recipe
 from stepkit.base.selection import parse_selection
 from stepkit.compat.numerics import computing_with
 from stepkit.data.specs import blank_batch, decode_spec
 from stepkit.data.stream import Stream
-from stepkit.driver.progress import Progress
+from stepkit.driver.progress import Progress, from_saved
+from stepkit.driver.startup.building import BuildSettings, build_step
 from stepkit.driver.startup.changes import source_digest
 from stepkit.driver.startup.restoring import build_and_restore
-from stepkit.driver.startup.start import build_step
-from stepkit.driver.step_runner import StepRunner
+from stepkit.driver.step_runner import RunnerState, StepRunner
 from stepkit.plans.task import Setup
 from stepkit.step.state.averaging import assign_averages
 from stepkit.step.state.inventory import Inventory
@@ -58,12 +58,12 @@ def load(
 
 def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) -> Loaded:
     where, checkpoint = _choose(Path(run).expanduser(), which)
-    progress = Progress.from_json(checkpoint.progress)
+    progress, settings = from_saved(Progress, checkpoint.progress), from_saved(BuildSettings, checkpoint.progress)
     run_dir = _run_holding(where)
-    with computing_with(progress.precision):
-        recipe = recipe or _recipe_of(run_dir, progress.recipe_sha256, run)
-        recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, progress.config))
-        runner = _runner(recipe, progress)
+    with computing_with(settings.precision):
+        recipe = recipe or _recipe_of(run_dir, settings.recipe_sha256, run)
+        recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, settings.config))
+        runner = _runner(resolve(recipe), settings, from_saved(RunnerState, checkpoint.progress))
         restore = Restore(
             checkpoint,
             runner.inventory,
@@ -75,7 +75,7 @@ def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) 
         epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
         build_and_restore(runner, restore, epoch, epoch_has_begun=True)
     options = glance_at_metadata(run_dir).get("options", {})
-    return Loaded(runner, recipe, progress.seed, progress.iteration, options.get("eval_steps"))
+    return Loaded(runner, recipe, settings.seed, progress.iteration, options.get("eval_steps"))
 
 
 def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
@@ -109,19 +109,19 @@ def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
     return import_recipe(next((each for each in versions if source_digest(each) == digest), copy), original.parent)
 
 
-def _runner(recipe: Recipe, progress: Progress) -> StepRunner:
-    record = build_step(recipe, tf.distribute.get_strategy(), progress)
-    setup = Setup(Inventory(record), tf.distribute.get_strategy(), progress.seed, syncs_batch_norm=False)
-    specs = {task: list(map(decode_spec, known)) for task, known in progress.specs.items()}
+def _runner(parts: Parts, settings: BuildSettings, state: RunnerState) -> StepRunner:
+    record = build_step(parts.make_step, tf.distribute.get_strategy(), settings, state.plan)
+    setup = Setup(Inventory(record), tf.distribute.get_strategy(), settings.seed, syncs_batch_norm=False)
+    specs = {task: list(map(decode_spec, known)) for task, known in state.specs.items()}
     # The graph plan only traces from the specs. The eager plan runs a step on zeros, and undoes it.
-    data = {task: Stream([blank_batch(known[0])], progress.seed, for_training=True) for task, known in specs.items()}
+    data = {task: Stream([blank_batch(known[0])], settings.seed, for_training=True) for task, known in specs.items()}
     runner = StepRunner(
         setup,
-        "eager" if progress.plan == "eager" else "graph",
+        "eager" if state.plan == "eager" else "graph",
         data["train"],
         data.get("evaluate") if record.evaluate else None,
     )
-    runner.rebuilt_in = progress.rebuilt_in
+    runner.rebuilt_in = state.rebuilt_in
     for plan in runner.plans:
         plan.specs.known = specs[plan.task.name]
     return runner

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepkit.base.recipe import Recipe
+from stepkit.base.recipe import Recipe, resolve
 from stepkit.check.findings import Finding, fault, some_of
 from stepkit.check.probe import Probe, are_same, unsaved
 from stepkit.driver.startup.start import start
@@ -41,7 +41,7 @@ def short_run(recipe: Recipe, folder: Path) -> Ending:
     options = dataclasses.replace(options, eval_steps=eval_steps)
     cut = dataclasses.replace(options, epochs=epochs, steps=None, steps_per_epoch=_EPOCH_STEPS)
     try:
-        with open_job(recipe, options, source=None) as job:
+        with open_job(resolve(recipe), options) as job:
             step = run_job(dataclasses.replace(job, options=cut), start(job)).step
         return Ending(folder, Settings(step).plain_values())
     finally:

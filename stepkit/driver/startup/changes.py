@@ -23,12 +23,12 @@ _CONDITIONS = ("devices", "plan", "threads", "batch_norm", "precision", "determi
 
 
 def metadata_of(job: Job) -> dict[str, Any]:
-    options, strategy, source = job.options, job.strategy, job.source
+    options, strategy, source = job.options, job.strategy, job.parts.source
     device_names = devices.describe(strategy)
     given = options if isinstance(options.devices, str) else dataclasses.replace(options, devices=device_names)
     threads = job.coordinator.gather("threads", devices.thread_count())
     return {
-        "config": as_json(job.recipe.config),
+        "config": as_json(job.parts.config),
         "options": as_json(given),
         "devices": device_names,
         "plan": options.plan,

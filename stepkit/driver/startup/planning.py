@@ -14,12 +14,12 @@ from stepkit.plans.trials import choose
 _GUESSED_EPOCH = 200  # Steps, for data that does not tell its length.
 
 
-def kept_plan(job: Job, progress: Progress) -> str:
+def kept_plan(job: Job, progress: Progress, saved_plan: str) -> str:
     """The plan to build with. XLA draws other numbers, so `auto` keeps that of a run, unless it was debugging."""
     if job.options.plan != "auto":
         return job.options.plan
-    can_keep = progress.iteration and progress.plan != "eager" and job.strategy.num_replicas_in_sync == 1
-    return progress.plan if can_keep else "graph"
+    can_keep = progress.iteration and saved_plan != "eager" and job.strategy.num_replicas_in_sync == 1
+    return saved_plan if can_keep else "graph"
 
 
 def settle_plan(job: Job, runner: StepRunner, progress: Progress) -> str | None:

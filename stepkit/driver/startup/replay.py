@@ -3,7 +3,7 @@
 import time
 
 from stepkit.base.log import logger
-from stepkit.data.stream import Stream
+from stepkit.data.stream import Position, Stream
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.report import text
@@ -14,10 +14,10 @@ _SETTLING_SECONDS = 3.0  # The first batches are slow while buffers fill.
 _FIX = "stepkit.Arrays resumes at once, and stepkit.EachPass replays one pass at most."
 
 
-def replay(job: Job, stream: Stream, progress: Progress) -> None:
+def replay(job: Job, stream: Stream, target: Position, iteration: int) -> None:
     """Returns early on a signal, and then the stream is of no use."""
-    target, display, began = progress.position, job.reporter.display, time.monotonic()
-    total = target.offset if stream.passes_are_independent else progress.iteration
+    display, began = job.reporter.display, time.monotonic()
+    total = target.offset if stream.passes_are_independent else iteration
     done, has_warned = 0, False
     for skipped in stream.seek(target):
         if job.interrupts.signalled:

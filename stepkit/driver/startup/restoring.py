@@ -1,15 +1,17 @@
 """Builds a step and restores it, in the order that an unbroken run would have gone through."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from keras.optimizers.schedules import LearningRateSchedule
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.log import logger
 from stepkit.base.options import Options
-from stepkit.base.selection import parse_selection
-from stepkit.driver.progress import Progress
+from stepkit.base.selection import Selection, parse_selection
 from stepkit.driver.step_runner import StepRunner
+from stepkit.optimize.learning_rates import fixed_rates, rate_sources
 from stepkit.step.state.inventory import Owner, snapshot
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.manager import find_checkpoint
@@ -20,30 +22,33 @@ from stepkit.store.restoring.restore import Restore
 AnyRestore = Restore | KerasFileRestore
 
 
+@dataclass
+class RestoreRecord:
+    """What a later start must know, so as not to apply a selection or a learning rate again."""
+
+    restored_by: str | None = None  # The last command that restored selectively.
+    configured_rates: dict[str, float] = field(default_factory=dict)  # As the step's constructor set them.
+
+
 def restore_own(
-    runner: StepRunner, checkpoint: Checkpoint, where: Path, progress: Progress, options: Options
+    runner: StepRunner, checkpoint: Checkpoint, where: Path, record: RestoreRecord, options: Options
 ) -> Restore:
-    """The restore with which a run continues. It notes in `progress` what must not be applied again."""
+    """The restore with which a run continues. It brings `record` up to date."""
     selection = parse_selection("all")
     if options.restore is not None and options.init_from is None:
         asked = parse_selection(options.restore)
         command = f"{asked} until epochs={options.epochs} steps={options.steps}"
-        if command != progress.restored_by:
-            selection, progress.restored_by = asked, command
-    rates, sources = runner.fixed_rates(), runner.rate_sources()
-    changed = [name for name, rate in rates.items() if progress.configured_rates.get(name, rate) != rate]
+        if command != record.restored_by:
+            selection, record.restored_by = asked, command
+    rates, sources = fixed_rates(runner.inventory), rate_sources(runner.inventory)
+    changed = [name for name, rate in rates.items() if record.configured_rates.get(name, rate) != rate]
     for name in changed:
         is_restored = source_of(sources[name][0], selection) is not None
         if is_restored and not options.allow_changes:
-            rates[name] = progress.configured_rates[name]
+            rates[name] = record.configured_rates[name]
             logger.warning(f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one.")
-    progress.configured_rates = rates
-    for name, (owner, rate) in sources.items():
-        if progress.iteration and isinstance(rate, LearningRateSchedule) and source_of(owner, selection) is None:
-            logger.warning(
-                f"'{name}' starts fresh, so its learning-rate schedule restarts at 0 while the run is at step "
-                f"{progress.iteration:,}. To keep its place, add {owner.name} to --restore."
-            )
+    record.configured_rates = rates
+    _warn_of_restarted_schedules(sources, selection, runner.training.done)
     return Restore(
         checkpoint,
         runner.inventory,
@@ -71,8 +76,8 @@ def restore_foreign(runner: StepRunner, options: Options) -> AnyRestore | None:
     where, checkpoint = find_checkpoint(path)
     first_rates = checkpoint.progress["configured_rates"]
     changed = {
-        runner.rate_sources()[name][0].name
-        for name, rate in runner.fixed_rates().items()
+        rate_sources(runner.inventory)[name][0].name
+        for name, rate in fixed_rates(runner.inventory).items()
         if first_rates.get(selection.names.get(name, name)) != rate
     }
     return Restore(checkpoint, runner.inventory, selection, where=str(where), continues_run=False, new_rates=changed)
@@ -110,6 +115,15 @@ def describe(restore: AnyRestore, restored: set[Owner], runner: StepRunner) -> l
     if fresh := names(runner.inventory.owners - restored):
         sentences.append(f"Starting fresh: {listing(fresh)}.")
     return sentences
+
+
+def _warn_of_restarted_schedules(sources: dict[str, tuple[Owner, Any]], selection: Selection, iteration: int) -> None:
+    for name, (owner, rate) in sources.items():
+        if iteration and isinstance(rate, LearningRateSchedule) and source_of(owner, selection) is None:
+            logger.warning(
+                f"'{name}' starts fresh, so its learning-rate schedule restarts at 0 while the run is at step "
+                f"{iteration:,}. To keep its place, add {owner.name} to --restore."
+            )
 
 
 def _build_stage(runner: StepRunner, restore: AnyRestore) -> None:
