@@ -1,10 +1,13 @@
 import gc
 import os
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each child process would compile TensorFlow anew.
 
 import pytest
+
+E2E = Path(__file__).with_name("e2e")
 
 
 def pytest_configure(config):
@@ -25,6 +28,11 @@ def pytest_configure(config):
     # Tracing makes so many objects that the collector, at its usual pace, takes a large part of the suite's time.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_itemcollected(item):
+    if E2E in item.path.parents:
+        item.add_marker("slow")
 
 
 @pytest.fixture(params=["cpu", "cpu:2"])

@@ -197,3 +197,55 @@ class Plain:
         self.optimizers["sgd"].apply(tape.gradient(loss, variables), variables)
         self.metrics["loss"].update_state(losses)
         self.iteration.assign_add(1)
+
+
+def line_with(forward):
+    return type("Custom", (Line,), {"forward": forward})
+
+
+class Scale(keras.Layer):
+    """w * x, with w starting at 0 unless it is told otherwise."""
+
+    def __init__(self, start=0.0, regularizer=None, adds_loss=False):
+        super().__init__()
+        self.w = self.add_weight(shape=(), initializer=keras.initializers.Constant(start), regularizer=regularizer)
+        self.adds_loss = adds_loss
+
+    def call(self, x):
+        if self.adds_loss:
+            self.add_loss(self.w * tf.reduce_mean(x))
+        return self.w * x
+
+
+def trained(
+    make_model, forward, batch, what=lambda model: model, optimizer=lambda: keras.optimizers.SGD(1.0), **options
+):
+    class Step(stepkit.TrainStep):
+        def __init__(self):
+            super().__init__()
+            self.model, self.optimizer = make_model(), optimizer()
+
+        def train(self, batch):
+            updates = {"loss": (what(self.model), self.optimizer)}
+            return stepkit.minimize(lambda x: {"loss": forward(self.model, x)}, batch, updates)
+
+    return fit(Step, [batch], **options).step.model
+
+
+class Half(Line):
+    def forward(self, x):
+        return {"loss": tf.cast(self.w, tf.float16) * tf.cast(x, tf.float16)}
+
+
+class Recurrent(stepkit.TrainStep):
+    def __init__(self, unroll=True):  # That is quicker to trace, but rules out cuDNN.
+        super().__init__()
+        ids = keras.Input([2], dtype="int64")
+        x = keras.layers.Embedding(6, 2, mask_zero=True)(ids)
+        x, state, *_ = keras.layers.LSTM(2, return_sequences=True, return_state=True, unroll=unroll)(x)
+        self.model = keras.Model(ids, keras.layers.GRU(2, unroll=unroll)(x, initial_state=state))
+        self.optimizer = keras.optimizers.SGD(1.0)
+
+    def train(self, ids):
+        forward = lambda ids: {"loss": (self.model(ids, training=True) - 1) ** 2}  # noqa: E731
+        return stepkit.minimize(forward, ids, {"loss": (self.model, self.optimizer)})

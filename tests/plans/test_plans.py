@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from steps import Line, Pair, assert_close_weights, assert_same_run, facts, fit, floats, gan_recipe, points
-from test_minimize import trained
+from steps import Line, Pair, assert_close_weights, assert_same_run, facts, fit, floats, gan_recipe, points, trained
 
 import stepkit
 from stepkit import StepkitError

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from steps import Line, fit, floats
+from steps import Line, fit, floats, trained
 from tensorflow.python.framework import config
 from tensorflow.python.ops import custom_gradient, gen_nn_ops
-from test_minimize import trained
 
 import stepkit
 

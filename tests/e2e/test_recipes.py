@@ -7,9 +7,9 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from checking import checked, findings_in
 from processes import ROOT, Command
 from steps import assert_same_run, checkpoints
-from test_check import checked, findings_in
 
 import stepkit
 from stepkit.base.recipe_files import import_recipe, shipped_recipes

@@ -4,8 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from processes import Command
-from steps import Line, assert_close_weights, fit, floats
+from steps import Line, Recurrent, assert_close_weights, fit, floats
 from tagger import Tagger, batches_of, sentences
 from tensorflow.python.framework import config, kernels
 
@@ -91,20 +90,6 @@ def test_batch_norm_stays_finite_on_one_value_a_channel_or_none(monkeypatch, pla
     assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == pytest.approx((3, 2.25))
 
 
-class Recurrent(stepkit.TrainStep):
-    def __init__(self, unroll=True):  # That is quicker to trace, but rules out cuDNN.
-        super().__init__()
-        ids = keras.Input([2], dtype="int64")
-        x = keras.layers.Embedding(6, 2, mask_zero=True)(ids)
-        x, state, *_ = keras.layers.LSTM(2, return_sequences=True, return_state=True, unroll=unroll)(x)
-        self.model = keras.Model(ids, keras.layers.GRU(2, unroll=unroll)(x, initial_state=state))
-        self.optimizer = keras.optimizers.SGD(1.0)
-
-    def train(self, ids):
-        forward = lambda ids: {"loss": (self.model(ids, training=True) - 1) ** 2}  # noqa: E731
-        return stepkit.minimize(forward, ids, {"loss": (self.model, self.optimizer)})
-
-
 def test_cudnns_rnns_never_get_an_empty_share(monkeypatch):
     def as_cudnn(layer, sequences, initial_state, mask, training=False):
         has_a_step = tf.size(sequences) > 0 if mask is None else tf.reduce_any(mask)
@@ -133,26 +118,6 @@ def test_nccl_needs_a_gpu_of_its_own_for_every_replica(monkeypatch):
 
     others = [worker("b", ""), worker("a", "1,0"), worker("a", "3,1"), worker("b", "", parts=[1, 2]), []]
     assert [cluster.can_use_nccl([worker("a", ""), each]) for each in others] == [True, True, False, False, False]
-
-
-def start_on_pretended_gpus(asked, right):
-    """In a process that has not started TensorFlow."""
-    calls, gpus = [], [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(3)]
-    tf.config.get_visible_devices = lambda kind: gpus
-    tf.config.get_logical_device_configuration = lambda device: None
-    tf.config.experimental.set_memory_growth = lambda gpu, on: calls.append(
-        (gpu, devices.tf_runtime.runtime_has_started())
-    )
-    tf.distribute.MirroredStrategy = lambda names, cross_device_ops: calls.append((names, cross_device_ops))
-    devices.start(asked, threads=1)
-    assert calls == [*((gpu, False) for gpu in gpus), (right, None)]
-
-
-@pytest.mark.parametrize(
-    ("asked", "right"), [("auto", ["/gpu:0", "/gpu:1", "/gpu:2"]), ("gpu:2,0", ["/gpu:0", "/gpu:2"])]
-)
-def test_memory_growth_is_set_on_every_gpu_before_tensorflow_starts(asked, right):
-    Command(start_on_pretended_gpus, asked, right).ends_with(0)
 
 
 def test_a_gpu_that_tensorflow_cannot_use_is_named(monkeypatch, capsys):

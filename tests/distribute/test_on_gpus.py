@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from steps import Pair, assert_close_weights, assert_same_run, fit, floats, gan_recipe, points
+from steps import Half, Pair, Recurrent, assert_close_weights, assert_same_run, fit, floats, gan_recipe, points
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
-from test_gpu_readiness import Recurrent
-from test_precision import Half
 
 import stepkit
 

@@ -112,8 +112,8 @@ def test_the_length_of_a_call_cannot_change_the_bits(devices, source, monkeypatc
     def run_in_calls_of(length):
         calls = []
 
-        def advance(pace, *limits):
-            calls.append(pace.plan.advance(length))
+        def advance(sizer, *limits):
+            calls.append(sizer.plan.advance(length))
             return calls[-1]
 
         monkeypatch.setattr(CallSizer, "advance", advance)

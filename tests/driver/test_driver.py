@@ -180,11 +180,11 @@ def test_calls_grow_to_many_steps_and_shrink_to_the_time_that_people_wait(monkey
 
     plan = Clocked()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: plan.now)
-    pace = timing.CallSizer(plan)
-    lengths = [pace.advance() for _ in range(8)]
-    assert lengths[0] == 1 and 100 < lengths[-1] <= 1000 and pace.advance(None, 5) == 5
+    sizer = timing.CallSizer(plan)
+    lengths = [sizer.advance() for _ in range(8)]
+    assert lengths[0] == 1 and 100 < lengths[-1] <= 1000 and sizer.advance(None, 5) == 5
     plan.cost = 2.0
-    assert [pace.advance(), pace.advance()][1] == 1
+    assert [sizer.advance(), sizer.advance()][1] == 1
 
 
 def signal_at(iteration, number):

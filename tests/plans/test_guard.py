@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from steps import checkpoints, fit, floats
-from test_minimize import line_with
+from steps import checkpoints, fit, floats, line_with
 
 import stepkit
 

@@ -1,16 +1,13 @@
 """Flags, and config fields that are named like them."""
 
 import dataclasses
-import json
 import re
 import shlex
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tensorflow as tf
-from processes import Command
-from steps import Line, facts, fit, floats
+from steps import Line, fit, floats
 
 from stepkit import Options, StepkitError
 from stepkit.base.options import OPTION_NAMES
@@ -111,50 +108,6 @@ def test_a_commands_own_flags(capsys):
 
     asked, others = parse_command(check.Flags, ["gan", "--json", "--config.json", "a"], ["json"], prog="")
     assert asked.json and others == ["--config.json", "a"] and "--config.json" in capsys.readouterr().err
-
-
-CLASHING = """
-from dataclasses import dataclass
-import numpy as np, stepkit
-from steps import Line
-
-@dataclass(frozen=True)
-class Config:
-    steps: float = 1.0
-    plan: bool = False
-    rounds: int = 1
-    out: float = 0.0
-
-class Echo(Line):
-    def evaluate(self, x):
-        return {"x": x}
-
-    def predict(self, x):
-        return x
-
-def data(config):
-    return [np.float32([config.steps + config.out]), np.float32([100])]
-
-recipe = stepkit.Recipe(lambda _: Echo(), data, Config(), eval_data=data)
-"""
-
-
-def test_each_command_tells_a_field_from_its_own_flag(capsys):
-    Path("clash.py").write_text(CLASHING)
-    flags = "--plan --options.plan graph --rounds 1 --config.rounds 7 --seconds 0.01 --steps 2.5 --options.steps 3"
-    output = Command("bench", "clash.py", *flags.split(), "--json").ends_with(0)
-    report = json.loads(output[output.index("{") :])
-    assert [(each["plan"], len(each["rounds"])) for each in report["results"]] == [("graph", 1)]
-    output = Command("train", "clash.py", *report["flags"].split()).ends_with(0)
-    assert "Note: --steps sets the recipe's config. stepkit's own --steps is --options.steps." in output
-    recorded = facts("runs/clash")
-    assert recorded["config"] == {"steps": 2.5, "plan": True, "rounds": 7, "out": 0}
-    assert (recorded["options"]["steps"], recorded["options"]["plan"]) == (3, "graph")
-
-    assert main(["eval", "runs/clash", "--steps", "0.5", "--options.steps", "1", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"x": 0.5}
-    assert main(["predict", "--out", "p.npz", "runs/clash/checkpoints/000000003", "--config.out", "4"]) == 0
-    assert np.load("p.npz")["predictions"].tolist() == [6.5, 100] and "--config.out" in capsys.readouterr().err
 
 
 def test_the_commands_without_a_recipe(capsys):

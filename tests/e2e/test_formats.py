@@ -12,7 +12,7 @@ from steps import checkpoints, stored_history
 import stepkit
 from stepkit.store.folder import FORMAT
 
-FORMATS = Path(__file__).with_name("formats")
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

@@ -5,47 +5,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from steps import Line, fit, floats, mlp, points
+from steps import Line, Scale, fit, floats, line_with, mlp, points, trained
 
 import stepkit
 from stepkit import Mean, StepkitError, Weighted
 
 
-def line_with(forward):
-    return type("Custom", (Line,), {"forward": forward})
-
-
 def weight_after(forward, batch, **options):
     return fit(line_with(forward), [batch], **options).step.w.numpy()
-
-
-class Scale(keras.Layer):
-    """w * x, with w starting at 0 unless it is told otherwise."""
-
-    def __init__(self, start=0.0, regularizer=None, adds_loss=False):
-        super().__init__()
-        self.w = self.add_weight(shape=(), initializer=keras.initializers.Constant(start), regularizer=regularizer)
-        self.adds_loss = adds_loss
-
-    def call(self, x):
-        if self.adds_loss:
-            self.add_loss(self.w * tf.reduce_mean(x))
-        return self.w * x
-
-
-def trained(
-    make_model, forward, batch, what=lambda model: model, optimizer=lambda: keras.optimizers.SGD(1.0), **options
-):
-    class Step(stepkit.TrainStep):
-        def __init__(self):
-            super().__init__()
-            self.model, self.optimizer = make_model(), optimizer()
-
-        def train(self, batch):
-            updates = {"loss": (what(self.model), self.optimizer)}
-            return stepkit.minimize(lambda x: {"loss": forward(self.model, x)}, batch, updates)
-
-    return fit(Step, [batch], **options).step.model
 
 
 @pytest.mark.parametrize(("batch", "right"), [([1, 2, 3, 4], -2.5), ([1, 2, 3], -2), ([4], -4), ([[1, 2], [3, 6]], -3)])

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from steps import fit
-from test_minimize import trained
+from steps import fit, trained
 
 import stepkit
 

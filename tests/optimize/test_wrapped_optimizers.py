@@ -6,8 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras.optimizers import SGD, LossScaleOptimizer
-from steps import assert_same_run, fit, floats
-from test_minimize import trained
+from steps import assert_same_run, fit, floats, trained
 
 import stepkit
 

@@ -4,18 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from steps import Line, Pair, assert_close_weights, assert_same_run, fit, floats, points
+from steps import Half, Line, Pair, assert_close_weights, assert_same_run, fit, floats, points
 
 import stepkit
 from stepkit import StepkitError
 from stepkit.optimize import loss_scale
 
 HALF = {"precision": "mixed_float16"}
-
-
-class Half(Line):
-    def forward(self, x):
-        return {"loss": tf.cast(self.w, tf.float16) * tf.cast(x, tf.float16)}
 
 
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])

@@ -1,21 +1,16 @@
 """Any number of devices and of micro-batches gives the update of a loop that was written by hand for one."""
 
-import functools
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 from on_workers import Remembering, Typed, assert_any_dtype_comes_through
-from processes import Command
-from steps import Line, assert_close_weights, assert_same_run, fit, floats, points
+from steps import Line, Scale, assert_close_weights, assert_same_run, fit, floats, line_with, points, trained
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
-from test_minimize import Scale, line_with, trained
 
 import stepkit
 from stepkit import Mean, StepkitError, Weighted
-from stepkit.step import devices as device_setup
 from stepkit.store.checkpoint import read_manifest
 from stepkit.store.manager import find_checkpoint
 
@@ -251,16 +246,3 @@ def test_own_rows_on_one_machine_is_all_rows_and_resumes_without_loading(devices
     loaded.clear()
     assert_same_run(fit(Line, data, epochs=2, devices=devices, run_dir="run"), unbroken)
     assert [2, 3] not in loaded and [4, 5] not in loaded
-
-
-def run_on_collectives(selection):
-    """With one strategy for all tests, since the collectives of two clash."""
-    strategy = functools.cache(lambda: tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]))
-    device_setup._strategy_on = lambda *_, **__: strategy()
-    return pytest.main([__file__, "-n0", "-q", "-pno:cacheprovider", "--basetemp=scratch", "-k", selection])
-
-
-def test_two_devices_do_the_same_on_real_collectives():
-    """`cpu:2` reduces on one device, which accepts more than the collectives of GPUs and workers do."""
-    selection = "(cpu:2 and not spectral and not learned and not own_rows) or differs_between"
-    Command(run_on_collectives, selection).ends_with(0)

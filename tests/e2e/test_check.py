@@ -4,16 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
+from checking import checked, findings_in
 from processes import RECIPES, Command
 
 from stepkit.base.recipe_files import import_recipe
 from stepkit.check.checks.gpu import gpu_risks
-from stepkit.check.examine import examine, examine_resume
 from stepkit.check.findings import CHECKS
 from stepkit.check.probe import Subject, probing
 from stepkit.check.survey import Survey
-from stepkit.check.verdict import results_of
-from stepkit.children.setting import Setting
 
 # The check, the severity, and words of the message. Nothing else may be found.
 PLANTED = {
@@ -65,19 +63,6 @@ def recipe_file(case):
     path = Path("planted.py")
     path.write_text(f"{(RECIPES / 'planted.py').read_text()}\nrecipe = recipe_for({case!r})\n")
     return path.absolute()
-
-
-def checked(source, config=None):
-    """In this process, which saves seconds. The recipe is imported anew for the resume all the same."""
-    setting = Setting(source, {}, config)
-    *_, found = examine(setting, Path("scratch").absolute())
-    if found.unbroken is not None:
-        *_, found = examine_resume(setting, found)
-    return results_of(found)
-
-
-def findings_in(results):
-    return [(each["name"], *finding.values()) for each in results for finding in each["findings"]]
 
 
 @pytest.mark.parametrize("case", PLANTED)

@@ -1,0 +1,20 @@
+"""Runs `stepkit check` without its child processes."""
+
+from pathlib import Path
+
+from stepkit.check.examine import examine, examine_resume
+from stepkit.check.verdict import results_of
+from stepkit.children.setting import Setting
+
+
+def checked(source, config=None):
+    """In this process, which saves seconds. The recipe is imported anew for the resume all the same."""
+    setting = Setting(source, {}, config)
+    *_, found = examine(setting, Path("scratch").absolute())
+    if found.unbroken is not None:
+        *_, found = examine_resume(setting, found)
+    return results_of(found)
+
+
+def findings_in(results):
+    return [(each["name"], *finding.values()) for each in results for finding in each["findings"]]

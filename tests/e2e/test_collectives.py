@@ -1,0 +1,23 @@
+"""The tests of replicas again, on the collectives that GPUs and workers use."""
+
+import functools
+
+import pytest
+import tensorflow as tf
+from processes import ROOT, Command
+
+from stepkit.distribute import devices as device_setup
+
+
+def run_on_collectives(selection):
+    """With one strategy for all tests, since the collectives of two clash."""
+    strategy = functools.cache(lambda: tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"]))
+    device_setup._strategy_on = lambda *_, **__: strategy()
+    tests = str(ROOT / "tests/distribute/test_replicas.py")
+    return pytest.main([tests, "-n0", "-q", "-pno:cacheprovider", "--basetemp=scratch", "-k", selection])
+
+
+def test_two_devices_do_the_same_on_real_collectives():
+    """`cpu:2` reduces on one device, which accepts more than the collectives of GPUs and workers do."""
+    selection = "(cpu:2 and not spectral and not learned and not own_rows) or differs_between"
+    Command(run_on_collectives, selection).ends_with(0)
