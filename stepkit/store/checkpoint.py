@@ -6,14 +6,16 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from stepkit.step.state.inventory import Key, Owner
 from stepkit.step.state.outside_state import Tables
+from stepkit.store import python_values
 from stepkit.store.files import flush_to_disk
 from stepkit.store.folder import FORMAT, check_format
 from stepkit.store.layouts import Layout
@@ -35,6 +37,7 @@ class Checkpoint:
     values: dict[Key, list[tf.Tensor]]  # One tensor, or one a replica where they differ.
     tables: Tables
     optimizers: dict[Owner, Layout]
+    state: dict[str, Any] = field(default_factory=dict)  # What each `get_state` returned, by name.
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
@@ -53,15 +56,21 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
             "tensors": [names[id(part)] for part in parts],
         }
 
+    arrays: list[np.ndarray] = []
+    state = {name: python_values.encode(value, arrays) for name, value in checkpoint.state.items()}
     with tf.device("CPU:0"):
+        of_state = {f"state:{index}": _as_tensor(array) for index, array in enumerate(arrays)}
         manifest = {
             "format": FORMAT,
             "progress": checkpoint.progress,
             "owners": sorted(checkpoint.owners),
             "optimizers": {owner.name: layout for owner, layout in checkpoint.optimizers.items()},
             "variables": [entry(key, parts) for key, parts in checkpoint.values.items()],
-            "tables": [entry(key, [_table_tensor(table)]) for key, table in checkpoint.tables.items()],
+            "tables": [entry(key, [_as_tensor(table)]) for key, table in checkpoint.tables.items()],
+            "state": state,
+            "arrays": {name: tensor.dtype.name for name, tensor in of_state.items()},
         }
+        tensors |= of_state
         tensors["format"] = tf.constant(FORMAT)  # TensorFlow refuses to write no tensor at all.
         tf.raw_ops.SaveV2(
             prefix=str(folder / _PREFIX),
@@ -80,7 +89,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise Damaged(f"{missing[0]} is missing")
     manifest = read_manifest(folder)
     entries = manifest["variables"] + manifest["tables"]
-    tensors = _read_tensors(folder, {name: each["dtype"] for each in entries for name in each["tensors"]})
+    of_state = manifest.get("arrays", {})
+    tensors = _read_tensors(folder, {name: each["dtype"] for each in entries for name in each["tensors"]} | of_state)
+    arrays = [np.asarray(tensors[name].numpy(), tensors[name].dtype.as_numpy_dtype) for name in of_state]
 
     def keyed(section: str) -> Iterator[tuple[Key, list[tf.Tensor]]]:
         for each in manifest[section]:
@@ -95,6 +106,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         values=dict(keyed("variables")),
         tables={key: table.numpy() for key, (table,) in keyed("tables")},
         optimizers={Owner("optimizers", name): layout for name, layout in manifest["optimizers"].items()},
+        state={name: python_values.decode(node, arrays) for name, node in manifest.get("state", {}).items()},
     )
 
 
@@ -139,8 +151,8 @@ def _without_wildcards(folder: Path) -> Iterator[Path]:
         yield link
 
 
-def _table_tensor(table: Any) -> tf.Tensor:
-    return tf.constant(table, tf.string if table.dtype == object else None)
+def _as_tensor(array: np.ndarray) -> tf.Tensor:
+    return tf.constant(array, tf.string if array.dtype == object else None)
 
 
 def _digest(manifest: dict[str, Any]) -> str:

@@ -26,15 +26,29 @@ class Saver:
         """Makes the first save as quick as the later ones."""
         self._working = self._thread.submit(self._staging.prepare, inventory.distinct_variables())
 
-    def save(self, inventory: Inventory, progress: dict[str, Any], elsewhere: dict[Key, list[Any]]) -> None:
-        """Returns as soon as the state is copied. `elsewhere` has the other workers' copies, where they differ."""
+    def save(
+        self,
+        inventory: Inventory,
+        progress: dict[str, Any],
+        elsewhere: dict[Key, list[Any]],
+        state: dict[str, Any] | None = None,
+    ) -> None:
+        """Returns as soon as the variables are copied. `elsewhere` has the other workers' copies, where they differ.
+
+        The values of `state` are read later, so they must come from `python_values.copied`.
+        """
         self.wait()
         values = self._staging.read(inventory)
         for key in per_replica_keys(inventory):
             alike = values[key][:1] * (replicas_holding(inventory.variables[key]).count - len(values[key]))
             values[key] += elsewhere.get(key, alike)
         checkpoint = Checkpoint(
-            progress, set(inventory.owners), values, read_tables(inventory.layers), optimizer_layouts(inventory)
+            progress,
+            set(inventory.owners),
+            values,
+            read_tables(inventory.layers),
+            optimizer_layouts(inventory),
+            state or {},
         )
         self._working = self._thread.submit(self._write, checkpoint, progress["iteration"], progress["best_iteration"])
 
