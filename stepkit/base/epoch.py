@@ -12,18 +12,46 @@ ROW_KEYS = ("epoch", "iteration")
 
 @dataclass(frozen=True)
 class Epoch:
-    """The epoch that has just been trained and evaluated."""
+    """What a hook is told of the epoch that has just been trained and evaluated.
 
-    number: int  # From 1.
-    iteration: int  # Steps completed in the whole run.
-    metrics: Mapping[str, float]  # With what earlier hooks added.
-    history: Sequence[Mapping[str, Any]]  # One row an epoch, this one last.
+    A hook is called as `hook(step, epoch)`, before the epoch is saved. It may return a dict of more metrics, or `Stop`.
+
+    Attributes:
+        number: The epoch's number, from 1.
+        iteration: The steps completed in the whole run.
+        metrics: The epoch's values by name, such as `loss` and `val_loss`, with what earlier hooks added.
+        history: One dict for each epoch, this one last: "epoch", "iteration", then the metrics. It survives a
+            resume, which a hook's own Python state does not.
+        run_dir: The run's folder, or None if it has none.
+
+    Example:
+        >>> def best_so_far(step, epoch: stepkit.Epoch):
+        ...     return {"best_loss": min(row["loss"] for row in epoch.history)}
+        >>> run = stepkit.train(stepkit.Recipe(Line, data, hooks=[best_so_far]))
+        >>> "best_loss" in run.history[-1]
+        True
+    """
+
+    number: int
+    iteration: int
+    metrics: Mapping[str, float]
+    history: Sequence[Mapping[str, Any]]
     run_dir: Path | None
 
 
 @dataclass(frozen=True)
 class Stop:
-    """Returned by a hook to end the run for good, once this epoch is saved."""
+    """Returned by a hook to end the run for good, once this epoch is saved. Its status is then `stopped`.
+
+    Attributes:
+        reason: Why, in words. The run shows it as it ends.
+
+    Example:
+        >>> def stop_when_good(step, epoch):
+        ...     return stepkit.Stop("good enough") if epoch.metrics["loss"] < 0.01 else None
+        >>> stepkit.train(stepkit.Recipe(Line, data, hooks=[stop_when_good]), epochs=100).status
+        'stopped'
+    """
 
     reason: str = "a hook asked to stop"
 

@@ -11,18 +11,45 @@ _LONGEST_MESSAGE = 2000
 
 
 class StepkitError(Exception):
-    """A fault in what stepkit was given. The message holds the cause and the fix."""
+    """A fault that you can mend, such as a wrong argument. The message gives the cause and the fix.
+
+    It is also the base class of `RunFailed` and `Diverged`. What your own code raises is not wrapped in it.
+
+    Example:
+        >>> try:
+        ...     stepkit.Options(epochs=-1)
+        ... except stepkit.StepkitError as error:
+        ...     print(error)
+        epochs is -1. Give a whole number, 0 or more.
+    """
 
     def __str__(self) -> str:
         return readable(super().__str__())
 
 
 class RunFailed(StepkitError):
-    """The input was sound, but the run cannot go on."""
+    """The input was sound, but the run cannot go on: a write failed, a worker was lost, or memory ran out.
+
+    Once the cause is gone, the same call continues from the last checkpoint.
+
+    Example:
+        >>> try:
+        ...     run = stepkit.train(stepkit.Recipe(Line, data), run_dir="runs/first")
+        ... except stepkit.RunFailed as error:
+        ...     print(f"Try again later: {error}")
+    """
 
 
 class Diverged(RunFailed):
-    """The weights are no longer finite."""
+    """Training has made some weights NaN or infinite. They are not saved, so the last checkpoint is still sound.
+
+    Example:
+        >>> try:
+        ...     stepkit.train(stepkit.Recipe(lambda: Line(learning_rate=1e30), data))
+        ... except stepkit.Diverged:
+        ...     print("Try a lower learning rate.")
+        Try a lower learning rate.
+    """
 
 
 class _ShortRepr(reprlib.Repr):

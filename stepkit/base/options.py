@@ -1,4 +1,4 @@
-"""How a recipe is run. Each field is a flag, and its comment is the flag's help."""
+"""How a recipe is run. Each field is a flag, and its entry in the docstring is the flag's help."""
 
 import dataclasses
 import os
@@ -51,55 +51,70 @@ _MOST = {"seed": 2**32 - 1, "threads": MAX_THREADS}  # The seed's is NumPy's.
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to run."""
+    """How to run.
 
-    # Train until this many epochs are done in all. With no steps either: 1.
+    Attributes:
+        epochs: Train until this many epochs are done in all. With no steps either: 1.
+        steps: Train until this many steps are done in all.
+        steps_per_epoch: Steps in an epoch, from a stream that carries on across epochs. Default: one pass over the
+            data.
+        eval_steps: Batches in an evaluation. Default: one pass over the evaluation data.
+        seed: Seed of the first weights, the order of the data and every draw.
+        run_dir: Folder for checkpoints and records. A run that is already there is continued.
+        devices: auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
+        plan: auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
+        threads: CPU threads inside one op. Default: half the cores, or what the run started with.
+        precision: What layers compute in. Weights, losses and sums stay float32. Default: Keras's policy, usually
+            float32.
+        deterministic: Use only GPU kernels that repeat bit for bit, at some cost in speed.
+        batch_norm: On several devices: statistics of the whole batch (synced), or of each device's share (local).
+        restore: all, models, optimizers, or names: generator,g_optimizer or encoder=backbone. The rest starts fresh.
+        init_from: Another run, a checkpoint or a Keras file to start from. Ignored once this run has a checkpoint.
+        save_every: Also save within epochs, by steps (500) or by time (10m).
+        log_every: Also log within epochs, by steps (500) or by time (10m).
+        keep: How many of the newest checkpoints to keep.
+        best: Also keep the best epoch by this metric: min:val_loss or max:val_accuracy.
+        patience: Stop after this many epochs with no better value of the best metric.
+        max_time: Save and leave after this long (90s, 10m, 1h30m), to be continued.
+        peer_timeout: On several machines: how long to wait for another worker before failing.
+        fresh: Move the run in run_dir aside and start anew.
+        allow_changes: Continue the run although its config has changed.
+        fused_kernels: Update with one kernel a variable for Adam and SGD, and one for BatchNorm. Off: Keras's own ops.
+
+    Raises:
+        StepkitError: A value has the wrong type or is out of range.
+
+    Example:
+        A recipe holds its defaults. Keywords of `train`, or flags such as `--save-every 10m`, replace them.
+
+        >>> recipe = stepkit.Recipe(Line, data, options=stepkit.Options(epochs=10, seed=1))
+        >>> len(stepkit.train(recipe, epochs=2).history)
+        2
+    """
+
     epochs: _Count = None
-    # Train until this many steps are done in all.
     steps: _Count = None
-    # Steps in an epoch, from a stream that carries on across epochs. Default: one pass over the data.
     steps_per_epoch: _Count = None
-    # Batches in an evaluation. Default: one pass over the evaluation data.
     eval_steps: _Count = None
-    # Seed of the first weights, the order of the data and every draw.
     seed: int = 0
-    # Folder for checkpoints and records. A run that is already there is continued.
     run_dir: _Path = None
-    # auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
     devices: _Devices = "auto"
-    # auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
     plan: PlanName = "auto"
-    # CPU threads inside one op. Default: half the cores, or what the run started with.
     threads: _Count = None
-    # What layers compute in. Weights, losses and sums stay float32. Default: Keras's policy, usually float32.
     precision: Precision | None = None
-    # Use only GPU kernels that repeat bit for bit, at some cost in speed.
     deterministic: bool = False
-    # On several devices: statistics of the whole batch (synced), or of each device's share (local).
     batch_norm: BatchNormMode = "synced"
-    # all, models, optimizers, or names: generator,g_optimizer or encoder=backbone. The rest starts fresh.
     restore: Annotated[str | Sequence[str] | None, arg(metavar="NAMES")] = None
-    # Another run, a checkpoint or a Keras file to start from. Ignored once this run has a checkpoint.
     init_from: _Path = None
-    # Also save within epochs, by steps (500) or by time (10m).
     save_every: _Interval = None
-    # Also log within epochs, by steps (500) or by time (10m).
     log_every: _Interval = None
-    # How many of the newest checkpoints to keep.
     keep: int = 5
-    # Also keep the best epoch by this metric: min:val_loss or max:val_accuracy.
     best: Annotated[str | None, arg(metavar="min:NAME|max:NAME")] = None
-    # Stop after this many epochs with no better value of the best metric.
     patience: _Count = None
-    # Save and leave after this long (90s, 10m, 1h30m), to be continued.
     max_time: Annotated[float | str | None, arg(metavar="TIME")] = None
-    # On several machines: how long to wait for another worker before failing.
     peer_timeout: Annotated[float | str, arg(metavar="TIME")] = "5m"
-    # Move the run in run_dir aside and start anew.
     fresh: bool = False
-    # Continue the run although its config has changed.
     allow_changes: bool = False
-    # Update with one kernel a variable for Adam and SGD, and one for BatchNorm. Off: Keras's own ops.
     fused_kernels: bool = True
 
     def __post_init__(self) -> None:

@@ -102,13 +102,45 @@ def split(strategy: tf.distribute.Strategy, batch: Any, *, is_own_rows: bool) ->
 
 @unconverted
 def gather(x: Any) -> Any:
-    """The rows of `x` from all replicas, in the order of the global batch. Gradients flow through it."""
+    """The rows of `x` from all replicas, for a loss that couples examples. Gradients flow through it.
+
+    Call it inside a step, on every replica. On one device it returns its argument.
+
+    Args:
+        x: This replica's rows: a tensor of any dtype, or a nest of them. The number of rows may differ between
+            replicas, but not the shape of a row.
+
+    Returns:
+        The same structure, with the rows of the global batch in their order.
+
+    Raises:
+        StepkitError: On several replicas, `x` is a scalar.
+
+    Example:
+        >>> queries, keys = tf.ones([4, 8]), tf.ones([4, 8])  # This replica's.
+        >>> tf.matmul(queries, stepkit.gather(keys), transpose_b=True).shape  # Each against the whole batch.
+        TensorShape([4, 4])
+    """
     return x if replica_count() == 1 else tf.nest.map_structure(_gather, x)
 
 
 @unconverted
 def share(x: Any) -> Any:
-    """This replica's rows of a global batch."""
+    """This replica's rows of a global batch: the reverse of `gather`.
+
+    Call it inside a step. On one device it returns its argument.
+
+    Args:
+        x: A tensor, or a nest of them, with one row for each example of the global batch. Scalars stay as they are.
+
+    Returns:
+        The same structure, cut as the batch itself was.
+
+    Example:
+        >>> all_keys = stepkit.gather(tf.ones([4, 8]))
+        >>> stepkit.share(tf.range(len(all_keys))).numpy().tolist()  # Where this replica's keys stand among them.
+        [0, 1, 2, 3]
+    """
     replicas = replica_count()
     return x if replicas == 1 else part_of(x, tf.distribute.get_replica_context().replica_id_in_sync_group, replicas)
 

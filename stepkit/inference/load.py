@@ -1,4 +1,4 @@
-"""`stepkit.load`."""
+"""Rebuilds the step of a stored run from its recipe and a checkpoint, without its data."""
 
 import dataclasses
 import os
@@ -45,10 +45,29 @@ class Loaded:
 def load(
     run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Recipe | None = None, averaged: bool = False
 ) -> Any:
-    """The step of a run, or of one checkpoint folder, with all its state. It needs no data.
+    """The step of a stored run, with all its state. It needs no data.
 
-    It imports the run's recipe, and so runs its code, unless `recipe` is given, as it must be for a run
-    that was started from Python. It builds in the current scope, and leaves the global seeds alone.
+    It builds in the current strategy's scope, and leaves the global seeds alone.
+
+    Args:
+        run: The folder of a run, or of one checkpoint.
+        which: `last`, or `best` for a run that was trained with the option `best`.
+        recipe: The recipe to build the step from, as is needed for a run that was started from Python. Without it
+            the run's recipe file is imported, which runs its code. Either way the config is the checkpoint's.
+        averaged: Whether the models get the averaged weights of optimizers with `use_ema`, in place of the raw ones.
+
+    Returns:
+        The step, ready for `evaluate` and `predict`, or for calling its models.
+
+    Raises:
+        StepkitError: There is no such checkpoint or it cannot be read, no recipe is at hand, or the step that the
+            recipe builds does not fit the checkpoint.
+
+    Example:
+        >>> recipe = stepkit.Recipe(Line, data)
+        >>> run = stepkit.train(recipe, steps=3, run_dir="runs/line")
+        >>> int(stepkit.load("runs/line", recipe=recipe).iteration)
+        3
     """
     loaded = load_with_recipe(run, which, recipe)
     if averaged:

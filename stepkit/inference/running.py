@@ -1,4 +1,4 @@
-"""`stepkit.evaluate` and `stepkit.predict`. Both use the averaged weights, and leave the step as it was."""
+"""Evaluates a step, or predicts with it, outside a run: with the averaged weights, and leaving the step as it was."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -30,7 +30,26 @@ _CALL_STEPS = 16  # Not by the clock, since all workers must make the same calls
 
 
 def evaluate(step: Any, data: Any, steps: int | None = None) -> Values:
-    """The means of what `step.evaluate` returns, and its metrics, over one pass of `data` or its first `steps`."""
+    """Scores a step on some data. It uses the averaged weights of `use_ema`, and leaves the step as it was.
+
+    Args:
+        step: A step with an `evaluate` method, from `run.step`, from `load` or from a hook's argument.
+        data: Anything that a recipe takes as data, such as `Arrays` or a `tf.data.Dataset`.
+        steps: The most batches to take. Default: one pass.
+
+    Returns:
+        Floats by name: the mean of each value that `step.evaluate` returns, and the result of each metric that it
+        updates. No `val_` is put before the names.
+
+    Raises:
+        StepkitError: The step has no `evaluate`, `data` is no source of batches or is endless with no `steps`, or
+            `steps` is no whole number above 0.
+
+    Example:
+        >>> step = stepkit.train(stepkit.Recipe(Line, data), epochs=5).step
+        >>> stepkit.evaluate(step, data)["loss"] < 0.01
+        True
+    """
     with _running(step, "evaluate", data, steps) as (task, stream):
         plan = (EagerPlan if origin_of(step).is_eager else GraphPlan)(task, stream)
         task.reset()
@@ -40,7 +59,25 @@ def evaluate(step: Any, data: Any, steps: int | None = None) -> Values:
 
 
 def predict(step: Any, data: Any, steps: int | None = None) -> Any:
-    """What `step.predict` returns, as NumPy arrays in the order of the input. `Arrays` are not shuffled."""
+    """Runs a step's `predict` over some data. It uses the averaged weights of `use_ema`, and leaves the step as it was.
+
+    Args:
+        step: A step with a `predict` method, from `run.step`, from `load` or from a hook's argument.
+        data: Anything that a recipe takes as data. `Arrays` are not shuffled.
+        steps: The most batches to take. Default: one pass.
+
+    Returns:
+        NumPy arrays in the structure that `step.predict` returns, with one row an example in the order of the input.
+
+    Raises:
+        StepkitError: The step has no `predict` or it returns no dense tensors of one row an example, `data` is no
+            source of batches or is endless with no `steps`, or `steps` is no whole number above 0.
+
+    Example:
+        >>> step = stepkit.train(stepkit.Recipe(Line, data)).step
+        >>> stepkit.predict(step, stepkit.Arrays(np.ones((5, 1), "float32"), batch_size=2)).shape
+        (5, 1)
+    """
     with _running(step, "predict", _in_order(data), steps) as (task, stream):
         return predictions(task, stream, steps, eagerly=origin_of(step).is_eager)
 

@@ -27,14 +27,32 @@ Outputs = TypeVar("Outputs", bound=Mapping[str, Any])
 def minimize(
     forward: Callable[[Any], Outputs], batch: Any, updates: Mapping[str, tuple[Any, Any]], *, micro_batches: int = 1
 ) -> Outputs:
-    """Calls `forward(batch)` once under a tape, applies `updates`, and returns what `forward` gave.
+    """Runs one forward pass under a tape, and updates each model by its loss. Call it inside a step's `train`.
 
-    `forward` returns a dict of per-example values. `updates` maps some of its keys to `(what, optimizer)`,
-    where `what` is a model, a variable or a list of them. All gradients are taken before any is applied.
-    A loss is a `[batch, ...]` tensor, a `Weighted`, a `Mean`, or a list of those, which are added. The
-    updated models' regularisers and `add_loss` terms are added for you.
+    The update is the same on one device and on many. All gradients are taken before any is applied; for alternating
+    updates, call it twice. The updated models' regularisers and `add_loss` terms are added for you.
 
-    With `micro_batches`, `forward` is called on that many pieces in turn, for the same update in less memory.
+    Args:
+        forward: Called as `forward(batch)`, and returns a dict of losses and other values. A loss is a `[batch, ...]`
+            tensor, which is averaged over the global batch, a `Weighted`, a `Mean`, or a list of those to be added.
+        batch: This replica's share of the batch, as `train` got it.
+        updates: Maps the name of each loss to `(what, optimizer)`. `what` is a model, a variable or a list of them.
+        micro_batches: Calls `forward` on this many pieces of the batch in turn, for one update in less memory.
+
+    Returns:
+        The dict that `forward` gave, joined over the pieces. Return it from `train` to log its values.
+
+    Raises:
+        StepkitError: `forward` returns no dict or lacks a loss, a loss is a bare scalar, an entry of `updates` is no
+            such pair, or `micro_batches` is no whole number above 0.
+
+    Example:
+        >>> weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        >>> def forward(x):
+        ...     return {"loss": weight * x}  # One value an example.
+        >>> outputs = stepkit.minimize(forward, tf.constant([1.0, 2.0, 3.0]), {"loss": (weight, optimizer)})
+        >>> float(weight)
+        -2.0
     """
     passes = _Passes(inlined(forward), parse_updates(updates))
     pieces = pieces_of(batch, micro_batches)

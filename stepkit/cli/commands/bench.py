@@ -1,4 +1,4 @@
-"""`stepkit bench RECIPE`."""
+"""`stepkit bench RECIPE`: times a recipe under each combination of the settings that the flags give."""
 
 import dataclasses
 import itertools

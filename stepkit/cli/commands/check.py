@@ -1,4 +1,4 @@
-"""`stepkit check RECIPE`."""
+"""`stepkit check RECIPE`: looks for faults in a recipe before a long run, and prints what it finds."""
 
 import contextlib
 import json

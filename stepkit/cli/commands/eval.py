@@ -1,4 +1,4 @@
-"""`stepkit eval RUN`."""
+"""`stepkit eval RUN`: scores a stored run's step on the recipe's evaluation data, or on other data."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""`stepkit export RUN --out DIR`."""
+"""`stepkit export RUN --out DIR`: writes a stored run's models as files that need no stepkit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`stepkit new NAME --from RECIPE`."""
+"""`stepkit new NAME --from RECIPE`: copies a recipe to start one's own from."""
 
 import shlex
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`stepkit predict RUN`."""
+"""`stepkit predict RUN`: writes what a stored run's step predicts, or its sample pictures."""
 
 import mimetypes
 import os

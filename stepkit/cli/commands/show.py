@@ -1,4 +1,4 @@
-"""`stepkit show RUN...`."""
+"""`stepkit show RUN...`: prints the state of a run, or what differs between several."""
 
 import json
 import statistics

@@ -1,4 +1,4 @@
-"""`stepkit train RECIPE`."""
+"""`stepkit train RECIPE`: trains or continues a run, and turns its status into an exit code."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -60,12 +60,35 @@ def images(
     holdout: float = 0.0,
     drop_remainder: bool = False,
 ) -> Arrays | OwnRows:
-    """Batches of uint8 images, `[batch, height, width, channels]`, or with `labels`, of (images, int64 labels).
+    """Batches of images from a named data set, a file of arrays or a folder.
 
-    `name` is sample, fashion-mnist, mnist, an .npz or .npy file, or a folder whose subfolders are the classes. Images
-    are scaled and cropped to `size`. More classes than `classes` are refused. Multi-hot labels stay rows, as float32.
-    `val` and `test` stand in for each other where the data has only one of them, and data with neither gives them
-    the share `holdout`. Only the training split is shuffled.
+    Args:
+        name: `sample`, `fashion-mnist`, `mnist`, an .npz or .npy file, or a folder. A folder's subfolders are the
+            classes, or they are `train` with `val`, `test` or both, and have the classes inside.
+        batch_size: The images in a batch, over all devices. A batch is never larger than the data.
+        split: `train`, `val` or `test`. The last two stand in for each other where the data has only one of them.
+            Only `train` is shuffled.
+        labels: Whether a batch is `(images, labels)`. Labels are int64 class numbers, with names numbered in sorted
+            order. Multi-hot and soft labels stay rows, as float32.
+        size: One side, or (height, width), to which images are scaled and cropped. Default: the commonest size.
+        channels: 1 for grey or 3 for colour. Default: colour if any image has it.
+        classes: How many classes the step has. Data with more, or with multi-hot or soft labels, is refused.
+        holdout: For data with no splits, the share that serves as `val` and `test`, and that `train` leaves out.
+            It is the same images whatever the seed.
+        drop_remainder: Whether to leave out a last batch that is short.
+
+    Returns:
+        A source of uint8 `[batch, height, width, channels]`: `Arrays`, or `OwnRows` where the images would take more
+        than 256 MiB and so are decoded batch by batch.
+
+    Raises:
+        StepkitError: The data cannot be found or read, lacks the split or the labels, or an argument is out of range.
+
+    Example:
+        >>> source = stepkit.images("sample", batch_size=32, split="val", labels=True)
+        >>> pixels, labels = next(stepkit.endless(source, seed=0))
+        >>> pixels.shape, labels.shape
+        ((32, 28, 28, 1), (32,))
     """
     if split not in ("train", "val", "test"):
         raise StepkitError(f"There is no split named '{split}'. Use train, val or test.")

@@ -1,4 +1,4 @@
-"""Data in memory."""
+"""Data in memory: `Arrays`, and a pass over them."""
 
 import dataclasses
 import math
@@ -18,9 +18,24 @@ _DEVICE_BYTES = 2**30
 
 
 class Arrays:
-    """Batches from any nest of equally long arrays. They are neither copied nor converted.
+    """Batches from arrays in memory. The arrays are neither copied nor converted, and a resume is immediate.
 
-    `batch_size` counts examples over all devices. With `shuffle`, each pass has a new order.
+    Args:
+        arrays: An array, or any nest of tuples, lists and dicts of equally long ones, with one row an example.
+            They may be memory-mapped or ragged. A batch has the same structure and dtypes.
+        batch_size: The examples in a batch, over all devices.
+        shuffle: Whether each pass has a new order, which follows from the run's seed.
+        drop_remainder: Whether to leave out a last batch that is short.
+
+    Raises:
+        StepkitError: The arrays differ in length, are scalars or sparse, or give no batch; or `batch_size` is no
+            whole number above 0.
+
+    Example:
+        >>> x = np.linspace(-1, 1, 10, dtype="float32")[:, None]
+        >>> data = stepkit.Arrays((x, 3 * x), batch_size=4)
+        >>> len(data)  # Batches in a pass.
+        3
     """
 
     def __init__(self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False) -> None:

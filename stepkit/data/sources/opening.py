@@ -21,9 +21,20 @@ from stepkit.distribute.replicas import ReplicaRange
 
 @dataclass(frozen=True)
 class EachPass:
-    """Data that is built anew for each pass: `make(seed)` gives a `tf.data.Dataset` or any iterable.
+    """Data that is built anew for each pass. Each pass has its own seed, so a resume replays one pass at most.
 
-    Each pass has its own seed, so a resumed run only replays the pass that it was in.
+    Attributes:
+        make: Called as `make(seed)` at the start of a pass. It returns a `tf.data.Dataset` or any iterable of
+            batches, and must give the same batches for the same seed.
+
+    Raises:
+        StepkitError: `make` is not callable.
+
+    Example:
+        >>> def one_pass(seed):
+        ...     return tf.data.Dataset.range(8).shuffle(8, seed=seed).batch(4)
+        >>> len(next(stepkit.endless(stepkit.EachPass(one_pass), seed=0)))
+        4
     """
 
     make: Callable[[int], Any]

@@ -16,10 +16,23 @@ from stepkit.distribute.replicas import ReplicaRange, part_of, require_rows, row
 
 @dataclass(frozen=True)
 class OwnRows:
-    """`batches` is any source of light global batches, such as file names. `load` makes the real ones from them.
+    """Data of which each worker of a cluster loads only the rows that it trains on. It works in one process too.
 
-    Each worker calls `load(rows)` on its own rows only: traced, as in `map`, if `batches` is a `tf.data.Dataset`,
-    and on NumPy arrays otherwise. It returns one row for each that it is given.
+    Attributes:
+        batches: Any source of global batches that are cheap to make, such as file names or row numbers.
+        load: Called as `load(rows)` with this worker's rows of a batch, and returns one real row for each. It is
+            traced, as in `map`, if `batches` is a `tf.data.Dataset`, and otherwise gets NumPy arrays.
+
+    Raises:
+        StepkitError: `load` is not callable.
+
+    Example:
+        >>> def read_files(names):
+        ...     return np.stack([np.load(name) for name in names])
+        >>> np.save("a.npy", np.zeros(3))
+        >>> source = stepkit.OwnRows([np.array(["a.npy", "a.npy"])], read_files)
+        >>> next(stepkit.endless(source, seed=0)).shape
+        (2, 3)
     """
 
     batches: Any

@@ -10,9 +10,21 @@ from stepkit.base.errors import StepkitError, kind_of
 
 @dataclass(frozen=True, eq=False)
 class Weighted:
-    """Values that count by their weights, such as masked tokens: the weighted sum over the total weight.
+    """A loss or a logged value whose elements count by their weights, such as tokens under a mask.
 
-    `weights` has the shape of `values`, or of its leading axes.
+    It stands for the weighted sum over the total weight, both taken over all replicas.
+
+    Attributes:
+        values: A `[batch, ...]` tensor, dense or ragged. Where the weight is 0, a value may be anything, even NaN.
+        weights: Numbers or booleans, in the shape of `values` or of its leading axes.
+
+    Example:
+        >>> weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        >>> def forward(x):
+        ...     return {"loss": stepkit.Weighted(weight * x, x != 0)}  # Zeros are padding.
+        >>> outputs = stepkit.minimize(forward, tf.constant([1.0, 3.0, 0.0]), {"loss": (weight, optimizer)})
+        >>> float(weight)
+        -2.0
     """
 
     values: Any
@@ -21,7 +33,21 @@ class Weighted:
 
 @dataclass(frozen=True, eq=False)
 class Mean:
-    """A scalar that is a mean over this replica's share of the batch, or does not depend on the data."""
+    """Marks a scalar loss as a mean over this replica's share of the batch, or as independent of the data.
+
+    `minimize` refuses a bare scalar, since nothing shows whether it was already divided by the number of devices.
+
+    Attributes:
+        scalar: The value. Each replica's counts by the number of its rows.
+
+    Example:
+        >>> weight, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        >>> def forward(x):
+        ...     return {"loss": stepkit.Mean(tf.reduce_mean(weight * x))}
+        >>> outputs = stepkit.minimize(forward, tf.constant([1.0, 3.0]), {"loss": (weight, optimizer)})
+        >>> float(weight)
+        -2.0
+    """
 
     scalar: Any
 

@@ -14,7 +14,25 @@ from stepkit.step.state.inventory import Inventory, backing, replica_parts, roll
 
 @contextmanager
 def averaged(step: Any) -> Iterator[None]:
-    """Inside `with`, the step's models hold their averaged weights. Afterwards they hold the raw ones again."""
+    """Gives a step's models their averaged weights for the length of a `with` block, as a hook may need.
+
+    Only optimizers with `use_ema` keep averages. `evaluate`, `predict` and samples use them without this.
+
+    Args:
+        step: The step, from `run.step`, from `load` or from a hook's argument.
+
+    Returns:
+        A context manager. However the block ends, the models then hold their raw weights again.
+
+    Raises:
+        StepkitError: `step` is no step.
+
+    Example:
+        >>> def save_averaged(step, epoch):
+        ...     with stepkit.averaged(step):
+        ...         step.model.save_weights("averaged.weights.h5")
+        >>> run = stepkit.train(stepkit.Recipe(Line, data, hooks=[save_averaged]))
+    """
     inventory = Inventory(record_of(step))
     put_back = snapshot_of([variable for variable, _ in averages(inventory)])
     try:
