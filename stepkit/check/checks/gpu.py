@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
@@ -14,7 +13,7 @@ from stepkit.check.checks.retracing import uses_xla
 from stepkit.check.findings import Finding, some_of, warning
 from stepkit.check.probe import Probe, Subject
 from stepkit.compat.advice import way_out
-from stepkit.compat.functions import unconverted
+from stepkit.compat.all_reduces import noting_all_reduces
 from stepkit.step.state.inventory import backing
 
 _UNREPEATABLE_OP = "ResizeNearestNeighborGrad|CropAndResizeGrad.*|.*Bincount"
@@ -29,18 +28,15 @@ def gpu_risks(probe: Probe, subject: Subject) -> Iterator[Finding]:
 
 @contextmanager
 def noting_refused_collectives() -> Iterator[set[Finding]]:
-    """Around the traces for several replicas. On CPUs they hold no collective op to look for."""
+    """Around the traces for several replicas."""
     found: set[Finding] = set()
-    all_reduce = tf.distribute.ReplicaContext.all_reduce
 
-    @unconverted
-    def noting(context: Any, reduce_op: Any, value: Any, options: Any = None) -> Any:
+    def note(value: Any) -> None:
         for dtype in {each.dtype for each in tf.nest.flatten(value) if tf.is_tensor(each)} & {tf.int32, tf.bfloat16}:
             message = f"The step all-reduces {dtype.name} values, which GPU collectives refuse. Cast them to float32."
             found.add(warning("gpu", message))
-        return all_reduce(context, reduce_op, value, options)
 
-    with mock.patch.object(tf.distribute.ReplicaContext, "all_reduce", noting):
+    with noting_all_reduces(note):
         yield found
 
 
