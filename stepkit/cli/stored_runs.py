@@ -1,6 +1,5 @@
 """What `eval`, `predict` and `export` share: a run's step, loaded, and its data."""
 
-import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from tyro.conf import DisallowNone, Positional, arg
 
 from stepkit.base.options import Options
-from stepkit.base.recipe import make_part
 from stepkit.base.recipe_files import import_recipe
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import parse_flags
@@ -81,12 +79,12 @@ def data_of(loaded: "Loaded", part: str, flags: Sequence[str], *, needs_labels: 
     """The recipe's data under those flags, and the names of its files if it is a folder of images."""
     import keras
 
-    from stepkit.data.images.loader import Inspection, inspecting
+    from stepkit.inference.recipe_data import recipe_data
 
-    recipe = loaded.recipe
-    _, config = parse_flags(flags, None, recipe.config, prog="stepkit train RECIPE", description="")
-    trained_on = getattr(recipe.config, "data", None)
-    inspection = Inspection(None if getattr(config, "data", None) == trained_on else str(trained_on), needs_labels)
+    config = config_with(loaded, flags)
     keras.utils.set_random_seed(loaded.seed)
-    with inspecting(inspection):
-        return make_part(dataclasses.replace(recipe, config=config), part), inspection.names
+    return recipe_data(loaded.recipe, part, config, needs_labels=needs_labels)
+
+
+def config_with(loaded: "Loaded", flags: Sequence[str]) -> Any:
+    return parse_flags(flags, None, loaded.recipe.config, prog="stepkit train RECIPE", description="")[1]

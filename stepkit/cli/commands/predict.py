@@ -11,8 +11,7 @@ from tyro.conf import arg
 
 from stepkit.base.errors import StepkitError
 from stepkit.cli import exits
-from stepkit.cli.flags import parse_flags
-from stepkit.cli.stored_runs import DataFlags, data_of, opened, parse_for_run
+from stepkit.cli.stored_runs import DataFlags, config_with, data_of, opened, parse_for_run
 
 if TYPE_CHECKING:
     from stepkit.inference.load import Loaded
@@ -53,8 +52,7 @@ def _write_predictions(loaded: "Loaded", typed: str, flags: Sequence[str], steps
 
     out = Path(typed).expanduser() / (_DEFAULT_FILE if _names_folder(typed) else "")
     write = writer_for(out)
-    _, config = parse_flags(flags, None, loaded.recipe.config, prog="stepkit train RECIPE", description="")
-    inputs = paths_in(loaded.recipe.config) + paths_in(config)
+    inputs = paths_in(loaded.recipe.config) + paths_in(config_with(loaded, flags))
     require_free(out, inputs)  # Before the work, which may be long.
     data, names = data_of(loaded, "data" if loaded.recipe.eval_data is None else "eval_data", flags, needs_labels=False)
     arrays = by_name(predict(loaded.step, data, loaded.eval_steps if steps is None else steps))

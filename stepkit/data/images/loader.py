@@ -1,11 +1,8 @@
 """Chooses a split of some images, and makes batches of it."""
 
 import math
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +15,7 @@ from stepkit.data.images import files
 from stepkit.data.images.classes import classes_in, labels_of, one_hot_as_numbers
 from stepkit.data.images.folders import in_folder
 from stepkit.data.images.image_set import ImageSet, Splits
+from stepkit.data.images.inspection import Inspection, inspection_of
 from stepkit.data.images.pixels import PIXEL_LIMIT, Shape
 from stepkit.data.sources.arrays import Arrays
 from stepkit.data.sources.own_rows import OwnRows
@@ -25,27 +23,22 @@ from stepkit.data.sources.own_rows import OwnRows
 _MEMORY_BYTES = 2**28  # Images that would take more are decoded batch by batch.
 _CHUNK = 256
 _DECODERS = 8
+_QUERY = "_image_query"
 
 
-@dataclass
-class Inspection:
-    """The images are wanted for a trained step to look at, not for training."""
+@dataclass(frozen=True)
+class ImageQuery:
+    """The arguments of one call of `images`."""
 
-    trained_on: str | None  # If that is other data. Then none is held out, and the classes are numbered as there.
-    needs_labels: bool
-    names: list[str] = field(default_factory=list)  # Filled with those of the files, in order.
-
-
-_inspection: ContextVar[Inspection | None] = ContextVar("inspection", default=None)
-
-
-@contextmanager
-def inspecting(inspection: Inspection) -> Iterator[None]:
-    token = _inspection.set(inspection)
-    try:
-        yield
-    finally:
-        _inspection.reset(token)
+    name: str | Path
+    batch_size: int
+    split: str
+    labels: bool
+    size: int | tuple[int, int] | None
+    channels: int | None
+    classes: int | None
+    holdout: float
+    drop_remainder: bool
 
 
 def images(
@@ -94,24 +87,45 @@ def images(
         raise StepkitError(f"There is no split named '{split}'. Use train, val or test.")
     if not is_count(batch_size):
         raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
-    splits, inspection = one_hot_as_numbers(_find(str(name), split)), _inspection.get()
-    trained_on = inspection.trained_on if inspection else None
-    image_set, rows = _choose(splits, split, None if trained_on else holdout, name)
-    shape = _shape(splits["train"].shape, size, channels)
-    numbers = None
-    if labels and inspection and not inspection.needs_labels and _lacks_labels(image_set, classes):
-        numbers = np.zeros(image_set.count, np.int64)
-    elif labels:
-        known = _classes_of(trained_on) if inspection and inspection.needs_labels and trained_on else None
-        numbers = labels_of(splits, image_set, classes, name, known)
-    if name not in files.NAMES and (split == "train" or inspection):
-        logger.info(_description(splits, name, with_classes=labels))
+    query = ImageQuery(name, batch_size, split, labels, size, channels, classes, holdout, drop_remainder)
+    if (inspection := inspection_of(name)) is not None:
+        return read_images(query, inspection)
+    try:
+        source = read_images(query, None)
+    except StepkitError as error:
+        vars(error)[_QUERY] = query
+        raise
+    vars(source)[_QUERY] = query
+    return source
+
+
+def query_of(outcome: Any) -> ImageQuery | None:
+    """The call of `images` that returned this source or raised this error, if it had no inspection to go by."""
+    return getattr(outcome, "__dict__", {}).get(_QUERY)
+
+
+def read_images(query: ImageQuery, inspection: Inspection | None) -> Arrays | OwnRows:
+    name, for_training = query.name, query.split == "train"
+    splits = one_hot_as_numbers(_find(str(name), query.split))
+    is_other_data = inspection is not None and bool(inspection.trained_on)
+    image_set, rows = _choose(splits, query.split, None if is_other_data else query.holdout, name)
+    shape = _shape(splits["train"].shape, query.size, query.channels)
+    numbers = _labels(query, splits, image_set, inspection) if query.labels else None
+    if name not in files.NAMES and (for_training or inspection):
+        logger.info(_description(splits, name, with_classes=query.labels))
     if splits.keys() >= {"val", "test"}:
         logger.info(f'Reading the test split of {name}. To validate on its val split, pass split="val" to images.')
-    if inspection and image_set.names:
-        inspection.names = [image_set.names[row] for row in rows]
-    batching = {"shuffle": split == "train" and not inspection, "drop_remainder": drop_remainder}
-    return _source(image_set, rows, shape, numbers, min(batch_size, len(rows)), batching)
+    if inspection:
+        inspection.names = [image_set.names[row] for row in rows] if image_set.names else inspection.names or []
+    batching = {"shuffle": for_training and not inspection, "drop_remainder": query.drop_remainder}
+    return _source(image_set, rows, shape, numbers, min(query.batch_size, len(rows)), batching)
+
+
+def _labels(query: ImageQuery, splits: Splits, image_set: ImageSet, inspection: Inspection | None) -> np.ndarray:
+    if inspection and not inspection.needs_labels and _lacks_labels(image_set, query.classes):
+        return np.zeros(image_set.count, np.int64)
+    trained_on = inspection.trained_on if inspection and inspection.needs_labels else None
+    return labels_of(splits, image_set, query.classes, query.name, _classes_of(trained_on) if trained_on else None)
 
 
 def _lacks_labels(image_set: ImageSet, classes: int | None) -> bool:
