@@ -1,1 +1,1 @@
-"""`stepkit bench`: `laps` measures one setting, `heats` runs all in turns, and `results` compares them."""
+"""`stepkit bench`: `timing` measures one setting, `rounds` runs all in turns, and `results` compares them."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.bench.heats import Measured
+from stepkit.bench.rounds import Measured
 from stepkit.distribute.devices import core_count
 
 Result = dict[str, Any]
@@ -34,13 +34,13 @@ def hardware() -> dict[str, Any]:
 
 
 def _result(measured: Measured) -> Result:
-    setting, ready, laps = measured.setting, measured.ready, measured.laps
+    setting, ready, timings = measured.setting, measured.ready, measured.timings
     result = {name: setting.options.get(name) for name in ("plan", "devices", "precision", "threads")}
     result |= {"batch_size": setting.config.get("batch_size") if isinstance(setting.config, dict) else None}
-    result |= {"error": measured.error, "heat": measured.heat}
+    result |= {"error": measured.error, "heat": measured.group}
     if measured.error is not None or ready is None:
         return result
-    speeds = [lap.steps_per_second for lap in laps]
+    speeds = [each.steps_per_second for each in timings]
     return {
         **result,
         **dataclasses.asdict(ready),
@@ -48,10 +48,10 @@ def _result(measured: Measured) -> Result:
         "examples_per_second": statistics.median(speeds) * ready.examples_per_step,
         "rounds": speeds,
         "spread": (max(speeds) - min(speeds)) / 2 / statistics.median(speeds),
-        "cached_steps_per_second": statistics.median(lap.cached_steps_per_second for lap in laps),
-        "cached_gain": statistics.median(lap.cached_steps_per_second / lap.steps_per_second for lap in laps),
-        "peak_host_bytes": laps[-1].peak_host_bytes,
-        "peak_gpu_bytes": laps[-1].peak_gpu_bytes,
+        "cached_steps_per_second": statistics.median(each.cached_steps_per_second for each in timings),
+        "cached_gain": statistics.median(each.cached_steps_per_second / each.steps_per_second for each in timings),
+        "peak_host_bytes": timings[-1].peak_host_bytes,
+        "peak_gpu_bytes": timings[-1].peak_gpu_bytes,
         "scaling_efficiency": None,
     }
 
@@ -66,5 +66,5 @@ def _differs_by_fewer_devices(one: Measured, other: Measured) -> bool:
 
 
 def _median_ratio(one: Measured, other: Measured) -> float:
-    pairs = zip(one.laps, other.laps, strict=True)
+    pairs = zip(one.timings, other.timings, strict=True)
     return statistics.median(own.steps_per_second / its.steps_per_second for own, its in pairs)

@@ -1,1 +1,1 @@
-"""Child processes, for what TensorFlow fixes once a process."""
+"""Child processes for `check` and `bench`, since TensorFlow fixes its devices and threads once a process."""

@@ -1,4 +1,4 @@
-"""Child processes that work in turns, for what TensorFlow fixes once a process: devices and threads."""
+"""A child process that works in turns, and reports to its parent after each."""
 
 import multiprocessing
 import os
@@ -90,7 +90,6 @@ def _serve(pipe: Connection, output: str, environment: dict[str, str], job: byte
     try:
         work(report, *arguments)
     except Exception as error:
+        cause = str(error) if isinstance(error, StepkitError) else f"{type(error).__name__}: {error}"
         with suppress(OSError):
-            pipe.send(
-                ChildFailed(str(error) if isinstance(error, StepkitError) else f"{type(error).__name__}: {error}")
-            )
+            pipe.send(ChildFailed(cause))

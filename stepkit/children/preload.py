@@ -1,4 +1,4 @@
-"""What the server of `children` imports."""
+"""What the fork server imports once, so that no child has to wait for TensorFlow."""
 
 from stepkit.base.quiet import quiet_start
 

@@ -1,4 +1,4 @@
-"""Batches on the host: NumPy arrays, with ragged and sparse tensors as they come."""
+"""Batches on the host, as NumPy arrays or ragged and sparse tensors, and the feeds that hold several."""
 
 import hashlib
 import numbers
@@ -71,9 +71,7 @@ def from_components(spec: Any, tensors: list[Any]) -> Any:
 
 
 def as_tensors(batch: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, batch
-    )
+    return tf.nest.map_structure(lambda x: tf.convert_to_tensor(x) if isinstance(x, np.ndarray) else x, batch)
 
 
 def fingerprint(batch: Any) -> str:

@@ -1,4 +1,4 @@
-"""One pass over some data, and the two ways in which it hands batches to a graph."""
+"""One pass over some data, and the feeds through which it hands batches to a graph."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field

@@ -27,7 +27,7 @@ def start(
     threads: int | None,
     usual_threads: int | None = None,
     cluster: Cluster | None = None,
-    patience: float = 0,
+    peer_timeout: float = 0,
 ) -> tf.distribute.Strategy:
     """The strategy for `devices`. `threads` is a demand; `usual_threads` yields if TensorFlow has started."""
     if keras.backend.backend() != "tensorflow":
@@ -44,7 +44,7 @@ def start(
         return _supported(devices)
     asked = str(devices).lower().replace(" ", "")
     if cluster is not None:
-        return _across_workers(cluster, asked, gpus, patience)
+        return _across_workers(cluster, asked, gpus, peer_timeout)
     kind, indices = _parse(asked, _gpu_count(gpus))
     if kind == "cpu":
         _provide_cpus(len(indices))
@@ -140,7 +140,7 @@ def _strategy_on(names: list[str], *, has_gpu: bool) -> tf.distribute.Strategy:
     return tf.distribute.MirroredStrategy(names, cross_device_ops=reduction)
 
 
-def _across_workers(cluster: Cluster, devices: str, gpus: list[Any], patience: float) -> tf.distribute.Strategy:
+def _across_workers(cluster: Cluster, devices: str, gpus: list[Any], peer_timeout: float) -> tf.distribute.Strategy:
     """That strategy takes every visible GPU, or else one CPU."""
     key = (devices, *cluster.addresses)
     if key not in _connected:
@@ -150,5 +150,5 @@ def _across_workers(cluster: Cluster, devices: str, gpus: list[Any], patience: f
         if tf_runtime.runtime_has_started():
             raise StepkitError(f"TF_CONFIG names workers, but TensorFlow has already started without them. {_TOO_LATE}")
         tf.config.set_visible_devices([gpus[index] for index in indices] if kind == "gpu" else [], "GPU")
-        _connected[key] = connect(cluster, patience)
+        _connected[key] = connect(cluster, peer_timeout)
     return _connected[key]

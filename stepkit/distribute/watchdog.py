@@ -23,7 +23,7 @@ class Watchdog:
     """It lasts as long as the process, since a trained step goes on using its strategy."""
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._patience = math.inf
+        self._peer_timeout = math.inf
         self._give_up: Callable[[], None] = lambda: None
         with tf.device("/cpu:0"):
             # Plain handles, so that neither a strategy's scope nor a step's trace takes them for its own variables.
@@ -39,9 +39,9 @@ class Watchdog:
         self._thread.start()
         atexit.register(self._stop)
 
-    def arm(self, patience: float, give_up: Callable[[], None]) -> None:
+    def arm(self, peer_timeout: float, give_up: Callable[[], None]) -> None:
         """`give_up` is called from the watchdog's thread."""
-        self._patience, self._give_up = patience, give_up
+        self._peer_timeout, self._give_up = peer_timeout, give_up
 
     def forget_wait(self) -> None:
         """After an error, which leaves the op that it cancels marked as waiting."""
@@ -63,7 +63,7 @@ class Watchdog:
             completed = _read(self._completed)
             if completed != seen or not _read(self._is_waiting):
                 seen, since = completed, time.monotonic()
-            elif time.monotonic() - since > self._patience:
+            elif time.monotonic() - since > self._peer_timeout:
                 self.forget_wait()
                 self._give_up()
 

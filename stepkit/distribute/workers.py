@@ -31,20 +31,20 @@ _rounds = itertools.count()  # The store lasts as long as the process, through a
 
 
 class Workers(Coordinator):
-    def __init__(self, cluster: Cluster, strategy: tf.distribute.Strategy, patience: float) -> None:
+    def __init__(self, cluster: Cluster, strategy: tf.distribute.Strategy, peer_timeout: float) -> None:
         self.size, self.index = len(cluster.addresses), cluster.index
         self._cluster = cluster
         self._strategy = strategy
-        self._patience = patience
+        self._peer_timeout = peer_timeout
         self._known: BaseException | None = None  # An error that all workers have heard of.
         self._has_ended = False  # Some worker is on its way out.
         self._is_cut_off = False
         self._round = 0
         self._watchdog = watchdog_of(strategy)
-        self._watchdog.arm(patience, lambda: _abort(self._stuck("Another worker")))
+        self._watchdog.arm(peer_timeout, lambda: _abort(self._stuck("Another worker")))
 
     def gather(self, topic: str, value: Value) -> list[Value]:
-        messages = self._exchange({"topic": topic, "value": value}, self._patience)
+        messages = self._exchange({"topic": topic, "value": value}, self._peer_timeout)
         if fault := next((each["fault"] for each in messages if "fault" in each), None):
             self._known = _KINDS[fault[0]](fault[1])
             raise self._known
@@ -67,12 +67,12 @@ class Workers(Coordinator):
     @contextmanager
     def working(self) -> Iterator[None]:
         try:
-            with self._sharing_faults(ends=True):
+            with self._announcing_faults(ends=True):
                 yield
                 self.gather("the end", None)
         finally:
             with suppress(RunFailed, tf.errors.OpError):
-                self._part()
+                self._leave()
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -85,7 +85,7 @@ class Workers(Coordinator):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        with self._sharing_faults(ends=False):
+        with self._announcing_faults(ends=False):
             yield
             self.gather("the end of the user's code", None)
 
@@ -93,7 +93,7 @@ class Workers(Coordinator):
         return not self._has_ended
 
     @contextmanager
-    def _sharing_faults(self, *, ends: bool) -> Iterator[None]:
+    def _announcing_faults(self, *, ends: bool) -> Iterator[None]:
         try:
             with self.explaining():
                 yield
@@ -160,7 +160,7 @@ class Workers(Coordinator):
         # With a fault of its own to tell, that is the better message to abort with.
         return RunFailed(message) if self._known is not None else self._cut_off(message)
 
-    def _part(self) -> None:
+    def _leave(self) -> None:
         """The store ends with the chief, which therefore stays until all have read its last message."""
         if self._is_cut_off:
             return
@@ -183,7 +183,7 @@ class Workers(Coordinator):
 
     def _stuck(self, who: str) -> str:
         return (
-            f"{who} has not answered for {self._patience:g} s. It is stuck, or has other batches than this one. "
+            f"{who} has not answered for {self._peer_timeout:g} s. It is stuck, or has other batches than this one. "
             f"If it is only slow, as in a long hook, raise peer_timeout. {_RESTART}"
         )
 

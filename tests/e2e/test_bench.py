@@ -14,7 +14,7 @@ from racers.workloads import Workload
 from steps import assert_close_weights, facts, fit
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from stepkit.bench import heats
+from stepkit.bench import rounds
 from stepkit.cli.commands.bench_table import print_table
 
 RECIPE = """
@@ -90,15 +90,15 @@ def test_settings_that_crowd_each_other_out_are_measured_apart(monkeypatch):
         def turn(self):
             if sum(each.size for each in alive) > 10:
                 self.close()
-                raise heats.ChildFailed("Out of memory (a GPU's)")
+                raise rounds.ChildFailed("Out of memory (a GPU's)")
             return "fine"
 
         def close(self):
             alive[:] = [each for each in alive if each is not self]
 
-    monkeypatch.setattr(heats, "Child", Child)
-    measured = heats.measure([6, 6, 3, 11], rounds=2, seconds=1, tell=print)
-    assert [(each.heat, len(each.laps)) for each in measured] == [(1, 2), (2, 2), (1, 2), (3, 0)]
+    monkeypatch.setattr(rounds, "Child", Child)
+    measured = rounds.measure([6, 6, 3, 11], rounds=2, seconds=1, tell=print)
+    assert [(each.group, len(each.timings)) for each in measured] == [(1, 2), (2, 2), (1, 2), (3, 0)]
 
 
 def test_the_tensorflow_peers_do_the_same_mathematics_as_stepkit():

@@ -78,8 +78,8 @@ def main(arguments: Sequence[str]) -> int:
     asked, others = parse_command(Flags, arguments, fields, prog=_PROG, also=TRAIN_FLAGS)
     if not 0 < asked.rounds <= _MAX_ROUNDS or not 0 < asked.seconds <= _MAX_SECONDS:
         raise StepkitError(f"--rounds and --seconds must be above 0, and at most {_MAX_ROUNDS:,} and {_MAX_SECONDS:,}.")
-    from stepkit.bench.heats import measure
     from stepkit.bench.results import hardware, results_of
+    from stepkit.bench.rounds import measure
     from stepkit.cli.commands.bench_table import print_table, telling
     from stepkit.driver.startup.changes import versions
 
@@ -97,8 +97,10 @@ def main(arguments: Sequence[str]) -> int:
         "hardware": hardware(),
         "versions": versions(),
         "results": results,
+        "fastest": best,
+        "flags": flags,
+        "profile": flags and asked.profile and str(asked.profile),
     }
-    report |= {"fastest": best, "flags": flags, "profile": flags and asked.profile and str(asked.profile)}
     print(json.dumps(report, indent=2)) if asked.json else print_table(report)
     return exits.FAILED if best is None else exits.DONE
 
@@ -140,7 +142,7 @@ def _flags(result: dict[str, Any], asked: Flags, fields: list[str]) -> list[str]
 
 
 def _profile(setting: Any, seconds: float, folder: Path) -> None:
-    from stepkit.bench.laps import write_profile
+    from stepkit.bench.timing import write_profile
     from stepkit.children.child import Child, ChildFailed
 
     with closing(Child(write_profile, setting, seconds, folder.absolute())) as child:

@@ -47,9 +47,8 @@ def print_table(report: dict[str, Any]) -> None:
     varied = [name for name in _SETTINGS if name == "plan" or len({each[name] for each in results} - {None}) > 1]
     table = _table(results, varied, report["fastest"])
     # Cut to the terminal's width, a figure would lose digits.
-    Console(width=max(console.width, console.measure(table, options=console.options.update_width(999)).maximum)).print(
-        table
-    )
+    needed = console.measure(table, options=console.options.update_width(999)).maximum
+    Console(width=max(console.width, needed)).print(table)
     for result in results:
         if result["error"] is not None:
             label = ", ".join(str(result[name]) for name in varied)

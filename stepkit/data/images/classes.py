@@ -19,8 +19,8 @@ def one_hot_as_numbers(splits: Splits) -> Splits:
 
 def classes_in(splits: Splits) -> np.ndarray | None:
     """Those that training and validation see, so that the numbers do not depend on which split is asked for."""
-    albums = (splits[each] for each in splits_to_read(splits, "train"))
-    labels = [each.labels for each in albums if each.labels is not None and each.labels.ndim == 1]
+    image_sets = (splits[each] for each in splits_to_read(splits, "train"))
+    labels = [each.labels for each in image_sets if each.labels is not None and each.labels.ndim == 1]
     return np.unique(np.concatenate(labels)) if labels else None
 
 

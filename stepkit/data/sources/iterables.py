@@ -22,10 +22,10 @@ class IterablePass(Pass):
     def __init__(self, source: Any, seed: int) -> None:
         super().__init__()
         self._source = source
-        self._randomness = IsolatedRng(seed, "iterate")
+        self._isolated_rng = IsolatedRng(seed, "iterate")
         self._next: Any = None
         self._ended = False
-        with self._randomness:
+        with self._isolated_rng:
             self._notify("on_epoch_begin")
             self.length, self.endless = _length(source)
             self._batches = _batches(source, self.length)
@@ -43,7 +43,7 @@ class IterablePass(Pass):
         spec, first = spec_of(self._next), _arrays(self._next)
         limit = min(limit, FEED_BYTES // max(1, sum(each.nbytes for each in first)))
         shapes, taken = [each.shape for each in first], [first]
-        with self._randomness:
+        with self._isolated_rng:
             self._pull()
             while len(taken) < limit and self._has_more() and spec_of(self._next) == spec:
                 arrays = _arrays(self._next)
@@ -55,14 +55,14 @@ class IterablePass(Pass):
 
     def skip(self, limit: int) -> int:
         count = 0
-        with self._randomness:
+        with self._isolated_rng:
             while count < limit and self._has_more():
                 self._pull()
                 count += 1
         return count
 
     def close(self) -> None:
-        with self._randomness:
+        with self._isolated_rng:
             self._batches.close()
             self._notify("on_epoch_end")
 

@@ -57,9 +57,8 @@ def open_pass(source: Any, seed: int, replica_range: ReplicaRange, *, repeat: bo
         opened.holds_own_rows = True
         return opened
     if isinstance(source, OwnRows):
-        return LoadedPass(
-            open_pass(source.batches, seed, replica_range, repeat=repeat), source.load, replica_range, seed
-        )
+        light = open_pass(source.batches, seed, replica_range, repeat=repeat)
+        return LoadedPass(light, source.load, replica_range, seed)
     if isinstance(source, CachedPass):
         return source
     if isinstance(source, Arrays):

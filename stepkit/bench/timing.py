@@ -1,4 +1,4 @@
-"""What the process of one setting does."""
+"""Times or profiles one setting, in the child process that it has to itself."""
 
 import dataclasses
 import resource
@@ -39,22 +39,22 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Lap:
+class Timing:
     steps_per_second: float
     cached_steps_per_second: float
     peak_host_bytes: int
     peak_gpu_bytes: int | None
 
 
-def run_laps(report: Report, setting: Setting, seconds: float) -> None:
-    """Reports `Ready`, and then a `Lap` each turn."""
+def time_setting(report: Report, setting: Setting, seconds: float) -> None:
+    """Reports `Ready`, and then a `Timing` each turn."""
     with _warmed_up(setting, seconds) as (plan, sizer, ready):
         cached = CallSizer(_on_one_batch(plan))
         _warm_up(cached, seconds)
         report(ready)
         while True:
             speeds = _speed(sizer, seconds), _speed(cached, seconds / 2)
-            report(Lap(*speeds, _peak_host_bytes(), _peak_gpu_bytes()))
+            report(Timing(*speeds, _peak_host_bytes(), _peak_gpu_bytes()))
 
 
 def write_profile(report: Report, setting: Setting, seconds: float, folder: Path) -> None:
@@ -82,11 +82,8 @@ def _warmed_up(setting: Setting, seconds: float) -> Iterator[tuple[Plan, CallSiz
         _warm_up(sizer, seconds)
         times = started.build_seconds + compiled - began, time.perf_counter() - compiled
         replicas = job.strategy.num_replicas_in_sync
-        yield (
-            plan,
-            sizer,
-            Ready(metadata["devices"], replicas, metadata["threads"], metadata["precision"], examples, *times),
-        )
+        ready = Ready(metadata["devices"], replicas, metadata["threads"], metadata["precision"], examples, *times)
+        yield plan, sizer, ready
 
 
 def _without_a_run(options: Options) -> Options:
