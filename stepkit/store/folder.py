@@ -13,7 +13,7 @@ from stepkit.base.log import logger
 from stepkit.store.files import PARTIAL, replace_file, vacant_name, writing_to
 from stepkit.store.lock import LOCK, FolderLock
 
-FORMAT = 1
+FORMAT = 2
 RECIPE_COPY = "recipe.py"
 
 _METADATA = "run.json"

@@ -8,8 +8,8 @@ from stepkit.distribute.replicas import replicas_holding
 from stepkit.step.state.inventory import Inventory, Key, per_replica_keys
 from stepkit.step.state.outside_state import read_tables
 from stepkit.store.checkpoint import Checkpoint
-from stepkit.store.folder import RunFolder
-from stepkit.store.layouts import optimizer_layouts
+from stepkit.store.folder import FORMAT, RunFolder
+from stepkit.store.layouts import name_slots, saved_keys
 from stepkit.store.manager import CheckpointManager
 from stepkit.store.staging import Staging
 
@@ -42,12 +42,14 @@ class Saver:
         for key in per_replica_keys(inventory):
             alike = values[key][:1] * (replicas_holding(inventory.variables[key]).count - len(values[key]))
             values[key] += elsewhere.get(key, alike)
+        namings = name_slots(inventory)
+        keys = saved_keys(namings)
         checkpoint = Checkpoint(
             progress,
             set(inventory.owners),
-            values,
+            {keys.get(key, key): parts for key, parts in values.items()},
             read_tables(inventory.layers),
-            optimizer_layouts(inventory),
+            {owner: naming.layout for owner, naming in namings.items()},
             state or {},
         )
         self._working = self._thread.submit(self._write, checkpoint, progress["iteration"], progress["best_iteration"])
@@ -67,6 +69,8 @@ class Saver:
 
     def _write(self, checkpoint: Checkpoint, iteration: int, best: int | None) -> None:
         def add(path: Path) -> None:
+            if self._folder.metadata.get("format", FORMAT) < FORMAT:
+                self._folder.note(format=FORMAT)  # First, so that no kill leaves run.json behind its checkpoints.
             manager = CheckpointManager(path)
             manager.add(checkpoint, iteration)
             if not self._folder.metadata.get("has_saved"):

@@ -294,9 +294,9 @@ def test_a_lost_history_is_named_and_training_goes_on(capsys):
 def test_a_later_format_is_refused(file):
     fit(Line, DATA, run_dir="run")
     path = Path("run", file)
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
     for attempt in ({"run_dir": "run"}, {"init_from": "run"}):
-        with pytest.raises(StepkitError, match=r"format 2.*Upgrade stepkit"):
+        with pytest.raises(StepkitError, match=r"format 3.*Upgrade stepkit"):
             fit(Line, DATA, epochs=2, **attempt)
     assert checkpoints("run") == [3]
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import runpy
 import signal
 from pathlib import Path
 
@@ -314,8 +315,16 @@ def test_slots_are_not_given_to_another_rule_or_to_other_variables():
             return stepkit.minimize(self.forward, x, {"loss": (what, self.e_optimizer)})
 
     fit(Twins, DATA, run_dir="a")
-    with pytest.raises(StepkitError, match="'e_optimizer' is given its variables in another order"):
-        fit(type("Swapped", (Twins,), {"order": -1}), DATA, epochs=2, run_dir="a")
+    swapped = fit(type("Swapped", (Twins,), {"order": -1}), DATA, epochs=2, run_dir="a").step
+    unbroken = fit(Twins, DATA, epochs=2).step
+    assert swapped.e_optimizer.momentums
+    assert same_weights(swapped.encoder, unbroken.encoder) and same_weights(swapped.head, unbroken.head)
+    stored = Path(__file__).parents[1] / "formats" / "1" / "run"  # It has its slots by position.
+    Path("swapped.py").write_text(
+        (stored / "recipe.py").read_text().replace("[self.model, self.offsets]", "[self.offsets, self.model]")
+    )
+    with pytest.raises(StepkitError, match="'optimizer' is given its variables in another order"):
+        stepkit.load(stored, recipe=runpy.run_path("swapped.py")["recipe"])
     fit(Biased, DATA, run_dir="b")
     with pytest.raises(StepkitError, match=r"'e_optimizer' is RMSprop, but .* is SGD"):
         fit(changed(e_optimizer=keras.optimizers.RMSprop), DATA, epochs=2, run_dir="b")

@@ -7,13 +7,14 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.selection import Selection
-from stepkit.distribute.replicas import replicas_holding
 from stepkit.optimize import loss_scale
 from stepkit.step.state.inventory import Inventory, Key, Owner, replica_parts
 from stepkit.step.state.outside_state import refresh_copies, write_tables
 from stepkit.store.checkpoint import Checkpoint
-from stepkit.store.layouts import check_layout, optimizer_layouts
+from stepkit.store.layouts import name_slots, saved_keys
 from stepkit.store.restoring.matching import SELECTABLE, check_same_parts, check_selection, names, source_of
+from stepkit.store.restoring.slots import has_slots, pair_slots
+from stepkit.store.restoring.values import are_equal, describe, for_local_replicas
 
 _FIX = "Build it as it was saved, or name only the others in --restore."
 
@@ -42,12 +43,14 @@ class Restore:
         self._new_rates = new_rates
         self._settled: dict[Key, tf.Variable] = {}
         self._sources: dict[Any, Key] = {}  # For each variable, the saved one that it takes.
+        self._slot_paths: dict[Key, str | None] = {}  # For each slot, the path of the saved one that it takes.
+        self._slot_names: dict[Key, Key] = {}  # For messages.
         self._left_fresh: set[Owner] = set()
         self._first_owners: set[Owner] | None = None
 
     def apply(self) -> bool:
         """Checks, then assigns, all that has appeared. True if a graph that was traced before is now stale."""
-        self._check_optimizers()
+        self._pair_slots()
         fresh = {key: each for key, each in self._inventory.variables.items() if self._settled.get(key) is not each}
         found = {key: parts for key, each in fresh.items() if (parts := self._checked(key, each)) is not None}
         self._refuse_clashes(fresh | self._inventory.aliases())
@@ -96,19 +99,37 @@ class Restore:
     def _own(self) -> set[Owner]:
         return self._inventory.owners | self._left_fresh
 
-    def _check_optimizers(self) -> None:
-        for owner, layout in optimizer_layouts(self._inventory).items():
-            source = self._source(owner)
-            if source in self._checkpoint.optimizers:
-                check_layout(owner.name, layout, self._checkpoint.optimizers[source], self.where)
+    def _pair_slots(self) -> None:
+        namings = name_slots(self._inventory)
+        self._slot_names = saved_keys(namings)
+        for owner, naming in namings.items():
+            if (source := self._source(owner)) not in self._checkpoint.optimizers:
+                continue
+            paths = pair_slots(owner.name, naming, self._checkpoint.optimizers[source], self._selection, self.where)
+            for key, path in paths.items():
+                # Only its variables tell which saved optimizer each in a MultiOptimizer is.
+                if key in self._settled and self._saved_path(key) != path:
+                    self._sources.pop(self._settled.pop(key).ref(), None)
+            self._slot_paths |= paths
+
+    def _saved_path(self, key: Key) -> str | None:
+        return self._slot_paths.get(key, key.path)
+
+    def _saved_key(self, key: Key) -> Key | None:
+        owner, path = self._source(key.owner), self._saved_path(key)
+        return (
+            None
+            if owner is None or path is None or Key(owner, path) not in self._checkpoint.values
+            else Key(owner, path)
+        )
 
     def _refuse_clashes(self, variables: dict[Key, tf.Variable]) -> None:
         saved = self._checkpoint.values
         for key, variable in variables.items():
-            if (owner := self._source(key.owner)) is None or (source := Key(owner, key.path)) not in saved:
+            if (source := self._saved_key(key)) is None:
                 continue
             first = self._sources.setdefault(variable.ref(), source)
-            if not _are_equal(saved[first], saved[source]):
+            if not are_equal(saved[first], saved[source]):
                 raise StepkitError(
                     f"{self.where} holds different values for {first} and {source}, which are now one variable. "
                     "Name only the one to take in --restore, or build them apart again."
@@ -127,26 +148,23 @@ class Restore:
             return None
         if _is_rate(key) and key.owner.name in self._new_rates:
             return None
-        saved = self._checkpoint.values.get(Key(source, key.path))
-        if saved is None:
+        name = self._slot_names.get(key, key)
+        if (saved_key := self._saved_key(key)) is None:
             if self._may_be_new(key, source):
                 return None
-            raise StepkitError(f"The step has {key}, but '{source.name}' in {self.where} does not. {_FIX}")
-        values, replica_range = saved, replicas_holding(variable)
-        if variable.dtype == saved[0].dtype:
-            values = _for_each_replica(variable, saved, replica_range.count)[replica_range.first :][
-                : replica_range.span
-            ]
+            raise StepkitError(f"The step has {name}, but '{source.name}' in {self.where} does not. {_FIX}")
+        saved = self._checkpoint.values[saved_key]
+        values = for_local_replicas(variable, saved) if variable.dtype == saved[0].dtype else saved
         if not variable.shape.is_compatible_with(values[0].shape) or variable.dtype != values[0].dtype:
             raise StepkitError(
-                f"'{key.owner.name}' does not fit {self.where}: its variable {key} is {_describe(variable)}, "
-                f"and the saved one is {_describe(saved[0])}. {_FIX}"
+                f"'{key.owner.name}' does not fit {self.where}: its variable {name} is {describe(variable)}, "
+                f"and the saved one is {describe(saved[0])}. {_FIX}"
             )
         return values
 
     def _may_be_new(self, key: Key, source: Owner) -> bool:
         if key.owner.kind == "optimizers":
-            return _is_optional(key) or Key(source, "slot") not in self._checkpoint.values
+            return _is_optional(key) or not has_slots(self._checkpoint, source)
         # A run may build a model, or a part of one, only in a later epoch.
         return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
 
@@ -157,7 +175,8 @@ class Restore:
             saved_paths.setdefault(key.owner, []).append(key.path)
         selected = (owner for owner in sorted(self._inventory.owners) if owner.kind in SELECTABLE)
         wanted = (Key(owner, path) for owner in selected for path in saved_paths.get(self._source(owner), []))
-        return [key for key in wanted if key not in self._settled and not _is_optional(key)]
+        taken = {(key.owner, self._saved_path(key)) for key in self._settled}
+        return [key for key in wanted if key not in taken and not _is_optional(key)]
 
 
 def _is_rate(key: Key) -> bool:
@@ -167,24 +186,3 @@ def _is_rate(key: Key) -> bool:
 def _is_optional(key: Key) -> bool:
     """Either side may lack it: a schedule is no variable, and only float16 has a loss scale."""
     return _is_rate(key) or (key.owner.kind == "optimizers" and key.path.startswith(loss_scale.ATTRIBUTE))
-
-
-def _are_equal(first: list[tf.Tensor], second: list[tf.Tensor]) -> bool:
-    pairs = zip(first, second, strict=False)
-    return all(one is other or tf.io.serialize_tensor(one) == tf.io.serialize_tensor(other) for one, other in pairs)
-
-
-def _describe(value: Any) -> str:
-    return f"{value.dtype.name} of shape {value.shape}"
-
-
-def _for_each_replica(variable: tf.Variable, saved: list[tf.Tensor], count: int) -> list[tf.Tensor]:
-    if len(saved) == count:
-        return saved
-    if (variable.synchronization.name, variable.aggregation.name) == ("ON_READ", "SUM"):
-        # Spread over replicas, a count of 7 would round down to 6.
-        return [tf.add_n(saved), *[tf.zeros_like(saved[0])] * (count - 1)]
-    rows, saved_rows = ((shape[0] if shape.rank else 0) or 0 for shape in (variable.shape, saved[0].shape))
-    if not variable.trainable and rows * count == saved_rows * len(saved) > 0:
-        return tf.split(tf.concat(saved, 0), count)  # A row an example, as in the state of an RNN.
-    return [saved[0]] * count

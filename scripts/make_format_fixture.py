@@ -1,0 +1,137 @@
+"""Makes tests/formats/<the current format>: a stored run, and what this stepkit computes from it.
+
+Run it once, when the format is whole. The run of a released format is never made again.
+"""
+
+import argparse
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+import stepkit
+from stepkit.store.folder import FORMAT
+
+RECIPE = '''\
+"""The recipe of the stored run: stopped within its second epoch, with every kind of state."""
+
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import stepkit
+
+
+@dataclass(frozen=True)
+class Config:
+    widths: tuple[int, ...] = (4,)
+    lr: float = 0.05
+
+
+class Stored(stepkit.TrainStep):
+    def __init__(self, config):
+        super().__init__()
+        hidden = map(layers.Dense, config.widths)
+        self.model = keras.Sequential([*hidden, layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(1)])
+        self.offsets = [tf.Variable(0.0)]
+        self.lookup = layers.StringLookup(vocabulary=["a", "é"])
+        self.optimizer = keras.optimizers.SGD(config.lr, momentum=0.5, use_ema=True)
+        self.error = keras.metrics.Mean()
+        self.jitter = tf.Variable(0.0, trainable=False)
+        self.begun = np.zeros(4, np.float32)
+
+    def get_state(self):
+        return {"begun": self.begun, "others": [None, 1, float("-inf"), "é", b"\\xff", {(1, 2): np.int8(3)}]}
+
+    def set_state(self, state):
+        self.begun = state["begun"]
+
+    def start_epoch(self, epoch):
+        self.begun[epoch % 4] = 0.25
+        self.jitter.assign(self.begun.sum())  # Right in a later epoch only if the array came back.
+
+    def train(self, x):
+        noise = self.rng.normal(tf.shape(x)) if self.every(2) else 0.0
+        noise += self.jitter * tf.random.uniform(tf.shape(x))
+        return stepkit.minimize(self.forward, x + noise, {"loss": ([self.model, self.offsets], self.optimizer)})
+
+    def forward(self, x):
+        miss = self.model(x, training=True) + self.offsets[0] - x[:, :1]
+        self.error.update_state(tf.abs(miss))
+        return {"loss": tf.square(miss)}
+
+    def evaluate(self, x):
+        return {"out": self.model(x)}
+
+    def samples(self):
+        return {"noise": self.rng.uniform([4, 2, 2])}
+
+
+def points(config):
+    return stepkit.Arrays(np.sin(np.arange(54, dtype=np.float32)).reshape(18, 3), 4)
+
+
+options = stepkit.Options(best="min:loss", keep=1, plan="graph")
+recipe = stepkit.Recipe(Stored, points, Config(), eval_data=[np.ones((2, 3), np.float32)], options=options)
+'''
+SOURCE = "stored.py"
+
+
+def train(run_dir: str, *flags: str) -> None:
+    subprocess.run([sys.executable, "-m", "stepkit", "train", SOURCE, "--run-dir", run_dir, *flags], check=True)
+
+
+def loaded(which: Literal["last", "best"]) -> dict[str, Any]:
+    step = stepkit.load("run", which)
+    return {"iteration": int(step.iteration.numpy()), "outputs": step.model(np.eye(3)).numpy().tolist()}
+
+
+def expected() -> dict[str, Any]:
+    return {
+        "last": loaded("last"),
+        "best": loaded("best"),
+        "vocabulary": stepkit.load("run").lookup.get_vocabulary(),
+        "history": [json.loads(line) for line in Path("unbroken/metrics.jsonl").read_text().splitlines()],
+    }
+
+
+def forget_the_machine(run: Path) -> None:
+    metadata = json.loads((run / "run.json").read_text())
+    metadata["recipe"]["path"] = SOURCE
+    (run / "run.json").write_text(json.dumps(metadata, indent=2) + "\n")
+    (run / ".lock").unlink(missing_ok=True)
+    for events in list(run.glob("tensorboard/events.out.tfevents.*")):  # The host's name follows the time.
+        events.rename(events.with_name(".".join([*events.name.split(".")[:4], "stepkit"])))
+    places = [str(each).encode() for each in (Path.cwd(), Path(stepkit.__file__).parent, sys.prefix)]
+    for file in filter(Path.is_file, run.rglob("*")):
+        if any(place in file.read_bytes() for place in places):
+            sys.exit(f"{file} holds a path of this machine. Keep it out of what the run writes.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "tests" / "formats" / str(FORMAT))
+    out = parser.parse_args().out.resolve()
+    if out.exists():
+        sys.exit(f"{out} exists. If its format is not released yet, remove it first.")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        Path(SOURCE).write_text(RECIPE, encoding="utf-8")
+        train("run", "--steps", "7")
+        train("unbroken", "--epochs", "3")
+        text = json.dumps(expected(), indent=2)
+        forget_the_machine(Path("run"))
+        shutil.copytree("run", out / "run")
+    (out / "expected.json").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    main()
