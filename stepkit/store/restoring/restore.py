@@ -164,7 +164,8 @@ class Restore:
 
     def _may_be_new(self, key: Key, source: Owner) -> bool:
         if key.owner.kind == "optimizers":
-            return _is_optional(key) or not has_slots(self._checkpoint, source)
+            is_unlisted = key.path.startswith("_")  # Format 1 has only those that Keras lists.
+            return _is_optional(key) or is_unlisted or not has_slots(self._checkpoint, source)
         # A run may build a model, or a part of one, only in a later epoch.
         return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
 
