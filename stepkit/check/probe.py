@@ -14,11 +14,13 @@ import tensorflow as tf
 from stepkit.base.options import Options
 from stepkit.base.recipe import Recipe, resolve
 from stepkit.check.survey import Survey
+from stepkit.data.batches import StackedFeed
 from stepkit.data.stream import Stream
 from stepkit.driver.startup.start import start
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.train import open_job
 from stepkit.plans.graph import GraphPlan
+from stepkit.plans.loops import LOOPS, without_a_loop
 from stepkit.plans.plan import Plan
 from stepkit.step.state.inventory import Key, backing, replica_parts
 from stepkit.step.state.walk import walk
@@ -41,6 +43,8 @@ class Probe:
         self.inventory = runner.inventory
         self.record = runner.record
         self.plans = cast(list[GraphPlan], runner.plans)
+        for plan in self.plans:
+            plan.loop_makers = LOOPS | {StackedFeed: without_a_loop}
         self.training = self.plans[0]
         self._late_step = total_steps or _LATE_STEP
 

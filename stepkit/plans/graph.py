@@ -21,6 +21,7 @@ Feed = StackedFeed | DeviceFeed | IteratorFeed
 
 class GraphPlan(Plan):
     name = "graph"
+    loop_makers = LOOPS
 
     def __init__(self, task: Task, stream: Stream) -> None:
         super().__init__(task, stream)
@@ -48,7 +49,7 @@ class GraphPlan(Plan):
     def _run(self, feed: Feed, limit: int) -> int:
         traced, sums = self._traced_for(feed.spec), self.task.sums
         if (key := (traced, type(feed))) not in self._loops:
-            self._loops[key] = LOOPS[type(feed)](traced.spec, self._step_of(traced, feed))
+            self._loops[key] = self.loop_makers[type(feed)](traced.spec, self._step_of(traced, feed))
             self.traces += 1
         with watching_python_draws(self.task) if traced.calls_python else nullcontext():
             steps, sums.totals = self._loops[key](feed, self._call(traced, limit))

@@ -50,6 +50,23 @@ def over_stacked(spec: Any, step: Step) -> Loop:
     return run
 
 
+def without_a_loop(spec: Any, step: Step) -> Loop:
+    """One step a call. It is quicker to trace and to optimise, which pays where only a few steps are run."""
+
+    @tf.function(autograph=False)
+    def once(parts: list[tf.Tensor], call: Call) -> tf.Tensor:
+        return step(from_components(spec, parts), call.start, call.phases, tf.constant(0), call.totals)
+
+    specs = components(spec)
+    concrete = traced(once, specs, CALL_SPEC)
+
+    def run(feed: StackedFeed, call: Call) -> tuple[int, tf.Tensor]:
+        parts = [tf.convert_to_tensor(stack, each.dtype)[0] for stack, each in zip(feed.stacks, specs, strict=True)]
+        return 1, concrete(parts, call)
+
+    return run
+
+
 def over_device_data(spec: Any, step: Step) -> Loop:
     """Compiled as a whole. It gathers, since XLA would compile a slice anew for each offset."""
 
