@@ -16,6 +16,8 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     if config.option.numprocesses and not hasattr(config, "workerinput"):
         return  # This process only hands out the tests.
+    # Tracing makes so many objects that the collector, at its usual pace, takes a large part of the suite's time.
+    gc.set_threshold(50_000)
     import tensorflow as tf
 
     for gpu in tf.config.list_physical_devices("GPU"):
@@ -25,9 +27,7 @@ def pytest_configure(config):
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.constant(0)
-    # Tracing makes so many objects that the collector, at its usual pace, takes a large part of the suite's time.
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def pytest_itemcollected(item):
@@ -35,7 +35,19 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
-@pytest.fixture(params=["cpu", "cpu:2"])
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that the run does not end with one process waiting for the other."""
+    items.sort(key=lambda item: item.path != E2E / "test_recipes.py")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    """TensorFlow keeps some graphs for good, and each full collection would go through them all again."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cpu:2", marks=pytest.mark.slow)])
 def devices(request):
     return request.param
 

@@ -1,6 +1,7 @@
 """Runs the command in real child processes."""
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -15,7 +16,12 @@ PATIENCE_SECONDS = 180
 
 # Children are forked from a server that has imported TensorFlow but not started it, which saves seconds each.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["stepkit.cli.commands.train", "stepkit.driver.train"])
+_FORKS.set_forkserver_preload(
+    [
+        *("stepkit.cli.main", "stepkit.cli.commands.train", "stepkit.driver.train"),
+        *("pytest", "typeguard", "tensorboard.backend.event_processing.event_accumulator"),
+    ]
+)
 
 
 def _command(arguments, folder, output, environment, network):
@@ -24,6 +30,7 @@ def _command(arguments, folder, output, environment, network):
     for kind in ("user", "net") if network else ():
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{network}/ns/{kind}", os.O_RDONLY), 0) == 0
     multiprocessing.current_process().daemon = False  # bench has children of its own.
+    gc.freeze()  # A collection would copy every page that it shares with the server.
     os.chdir(folder)
     os.environ.update(environment)
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
@@ -46,11 +53,11 @@ class Command:
     def output(self):
         return self._output.read_text()
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, every=0.01):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
             assert (self._process.is_alive() and time.monotonic() < deadline) or condition(), self.output
-            time.sleep(0.0005)
+            time.sleep(every)
 
     def send(self, number):
         os.kill(self._process.pid, number)

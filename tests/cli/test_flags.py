@@ -45,6 +45,7 @@ def test_each_kind_of_option_has_both_forms():
     assert parsed("--devices cpu", devices=tf.distribute.get_strategy())[0] == {"devices": "cpu"}
 
 
+@pytest.mark.slow
 def test_a_field_keeps_the_flag_and_the_key_of_any_option():
     for name in (*OPTION_NAMES, "config"):
         Path("a.toml").write_text(f"{name} = 'filed'")

@@ -62,6 +62,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_pass_has_every_example_once_in_a_new_repeatable_order(source):
     run = fit(Recorder, SOURCES[source], epochs=3)
@@ -73,6 +74,7 @@ def test_each_pass_has_every_example_once_in_a_new_repeatable_order(source):
     assert fit(Recorder, SOURCES[source], epochs=3, seed=1).step.seen != run.step.seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_stream_carries_on_across_epochs(source):
     run = fit(Recorder, SOURCES[source], epochs=3, steps_per_epoch=2)
@@ -80,6 +82,7 @@ def test_a_stream_carries_on_across_epochs(source):
     assert [row["iteration"] for row in run.history] == [2, 4, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_ending_on_the_last_batch_of_a_pass_finishes_the_epoch(source):
     assert [len(fit(Recorder, SOURCES[source], steps=steps).history) for steps in (5, 6)] == [1, 2]
@@ -100,6 +103,7 @@ def test_evaluation_counts_each_example_once(source, devices):
         assert (row["val_x"], row["val_total"]) == (4.5, 45)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("stop", [3, 4, 8])
 def test_a_resume_reaches_the_same_batches(source, stop, capsys):
@@ -149,6 +153,7 @@ def nested():
     return Example(words, {"tokens": tokens, "pair": (np.arange(5), np.ones((5, 2), bool))})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [
@@ -210,6 +215,7 @@ def test_shapes_that_vary_take_few_traces(devices):
     assert len(traces) <= 3
 
 
+@pytest.mark.slow
 def test_arrays_over_2_gb_are_not_copied(tmp_path):
     huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (2600, 2**20))
     huge[-1, -1] = 7
@@ -244,6 +250,7 @@ class Evaluating(Recorder):
         return {"x": x}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ENDLESS)
 def test_endless_data_needs_a_limit(source):
     with pytest.raises(StepkitError, match=r"endless.*steps_per_epoch"):

@@ -30,6 +30,7 @@ class Wide(Tagger):
         return {"loss": [stepkit.Weighted(outputs - targets, ids > 0), outputs]}
 
 
+@pytest.mark.slow
 def test_collectives_have_dtypes_and_ops_have_kernels_that_a_gpu_takes(monkeypatch):
     reduced, graphs, optimise = set(), [], loops.traced
 
@@ -90,6 +91,7 @@ def test_batch_norm_stays_finite_on_one_value_a_channel_or_none(monkeypatch, pla
     assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == pytest.approx((3, 2.25))
 
 
+@pytest.mark.slow
 def test_cudnns_rnns_never_get_an_empty_share(monkeypatch):
     def as_cudnn(layer, sequences, initial_state, mask, training=False):
         has_a_step = tf.size(sequences) > 0 if mask is None else tf.reduce_any(mask)

@@ -15,12 +15,14 @@ from stepkit.store.checkpoint import read_manifest
 from stepkit.store.manager import find_checkpoint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", ["cpu", "cpu:2", "cpu:3"])
 def test_several_epochs_equal_a_hand_written_loop(devices):
     batches = batches_of(sentences(11), 5)
     assert_matches(fit(Tagger, batches, epochs=3, devices=devices), by_hand(batches, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_sizes_masks_replicas_and_micro_batches(seed):
     rng = np.random.default_rng(seed)
@@ -214,6 +216,7 @@ def test_rows_of_another_shape_on_each_replica_are_refused():
         fit(step, [floats(1, 3)], devices="cpu:2")
 
 
+@pytest.mark.slow
 def test_state_that_differs_between_replicas_resumes_exactly():
     data = stepkit.Arrays(points(20), 4)
     fit(Remembering, data, steps=3, run_dir="run", devices="cpu:2")

@@ -43,11 +43,13 @@ def assert_resumes_exactly(recipe, stops, epochs, **options):
     assert stored_history("run") == unbroken.history
 
 
+@pytest.mark.slow
 def test_a_gan_with_every_kind_of_state(devices, plan):
     recipe = gan_recipe(eval_data=Arrays(points(4), 4))
     assert_resumes_exactly(recipe, [7], epochs=2, devices=devices, plan=plan)
 
 
+@pytest.mark.slow
 def test_a_plain_object_and_its_own_counter(devices):
     assert_resumes_exactly(stepkit.Recipe(Plain, Arrays(points(), 4)), [7], epochs=2, devices=devices)
 
@@ -83,6 +85,7 @@ class Jittered:
 SOURCES = [lambda: Arrays(points(11), 3), augmented, lambda: EachPass(augmented), Jittered]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_any_stops_source_and_save_interval(seed, capsys):
     rng = np.random.default_rng(seed)
@@ -121,6 +124,7 @@ class Stages(Pair):
         return {"loss": self.warmth * (self.late(x) ** 2 if self.stage == 2 else super().forward(x)["loss"])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [2, 3, 4, 6])
 def test_stages_whose_optimizers_and_models_come_and_go(stop):
     assert_resumes_exactly(stepkit.Recipe(Stages, Arrays(points(8), 4)), [stop], epochs=5)
@@ -144,6 +148,7 @@ class Stateful(stepkit.TrainStep):
         return {"out": self.rnn(x)}
 
 
+@pytest.mark.slow
 def test_state_that_differs_between_replicas():
     recipe = stepkit.Recipe(Stateful, list(points(12).reshape(3, 4, 3, 1)))
     assert_resumes_exactly(recipe, [2], epochs=2, devices="cpu:2")
@@ -250,6 +255,7 @@ def test_a_changed_config_is_refused_with_the_differences():
     assert Path("run/run.json").read_bytes() == before and checkpoints("run") == [1]
 
 
+@pytest.mark.slow
 def test_a_new_learning_rate_wins_once_where_changes_are_allowed():
     def halve(step, _):
         step.e_optimizer.learning_rate = step.e_optimizer.learning_rate / 2
@@ -269,6 +275,7 @@ def test_a_learning_rate_changed_in_the_code_is_not_lost_in_silence(capsys):
     assert "'e_optimizer' keeps its saved learning rate" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_does_not_gain_or_lose_a_model_unasked():
     def with_extra():
         step = Pair()
@@ -332,6 +339,7 @@ class Replacing(Pair):
             self.is_replaced = True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "devices"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), (4, "cpu:2")])
 def test_models_and_optimizers_that_start_epoch_replaces(stop, devices):
     recipe = stepkit.Recipe(Replacing, Arrays(points(8), 4))
@@ -344,6 +352,7 @@ def test_a_hook_that_replaces_an_optimizer_is_named(capsys):
     assert "A hook has replaced optimizer" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eval_data", [augmented, Jittered])
 @pytest.mark.parametrize("eval_steps", [None, 2])
 def test_evaluation_data_that_shuffles_by_itself(eval_data, eval_steps):
@@ -368,6 +377,7 @@ def test_a_fault_at_the_end_of_an_epoch_costs_no_training(faulty):
     assert_same_run(*(fit(step, DATA, eval_data=DATA, epochs=2, run_dir=each) for each in ("run", None)))
 
 
+@pytest.mark.slow
 def test_a_stateful_rnn_moves_between_numbers_of_devices():
     recipe = stepkit.Recipe(Stateful, list(points(12).reshape(3, 4, 3, 1)))
     for steps, devices in [(1, "cpu:2"), (2, "cpu"), (3, "cpu:2")]:

@@ -28,7 +28,7 @@ def test_killed_at_seeded_moments_it_ends_as_an_unbroken_run(source, devices):
         command.wait_until(lambda saved=saved: max(checkpoints("run"), default=0) > saved)
         time.sleep(rng.uniform(0, 0.2))
         if in_a_save:
-            command.wait_until(lambda: any(Path("run/checkpoints").glob("*.partial")))
+            command.wait_until(lambda: any(Path("run/checkpoints").glob("*.partial")), every=0.0005)
         command.send(blow)
         output = command.ends_with(75 if blow == signal.SIGTERM else -blow)
         assert (f"Resuming at step {saved}," in output) == (saved > 0) and "Warning" not in output

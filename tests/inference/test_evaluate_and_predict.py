@@ -30,6 +30,7 @@ def test_they_count_each_example_once_and_keep_the_order(devices, plan):
     assert stepkit.predict(result.step, endless, steps=2)["pair"][0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_inside_a_hook_they_see_averaged_weights_and_change_nothing():
     data = stepkit.Arrays(points(4), 4)
     seen = []

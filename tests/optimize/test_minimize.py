@@ -188,6 +188,7 @@ def test_a_loss_scale_optimizer_scales_and_skips(devices):
     assert trained(Scale, Scale.__call__, floats(1, 1e38), optimizer=scaled, devices=devices).w.numpy() == 0
 
 
+@pytest.mark.slow
 def test_batch_norm_uses_the_whole_batch_unless_told_otherwise():
     def moving_mean(**options):
         make = lambda: layers.BatchNormalization(momentum=0.9)  # noqa: E731

@@ -13,6 +13,7 @@ from stepkit.optimize import loss_scale
 HALF = {"precision": "mixed_float16"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 def test_two_optimizers_train_as_in_float32(devices, precision):
     data = stepkit.Arrays(points(8) / 4, 4)
@@ -63,6 +64,7 @@ def test_micro_batches_share_one_scale(devices):
     assert run.step.w.numpy() == pytest.approx(-0.5, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_scale_grows_again_and_resumes_exactly(monkeypatch):
     monkeypatch.setattr(loss_scale, "_STEPS_TO_DOUBLE", 3)
     data = [floats(1000), *[floats(0.125, 0.125)] * 7]

@@ -21,6 +21,7 @@ class Block(keras.Layer):
         return self.dense(keras.random.dropout(self.dropout(x, training=True), 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("remat", "devices", "plan"),
     [

@@ -37,6 +37,7 @@ def test_a_multi_optimizer_gives_each_layer_its_rate(devices, plan):
     assert [run.history[0][f"optimizer_{index}_lr"] for index in (0, 1)] == pytest.approx([0.1, 1])
 
 
+@pytest.mark.slow
 def test_a_multi_optimizer_resumes_and_has_averages():
     step = lambda: Two(momentum=0.5, use_ema=True, ema_momentum=0.5)  # noqa: E731
     runs = [fit(step, DATA, eval_data=DATA, epochs=n, run_dir=at) for n, at in ((1, "run"), (2, "run"), (2, None))]

@@ -45,6 +45,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "plan"), list(zip(CASES, ["xla", "fused"] * len(CASES), strict=False)))
 def test_an_error_in_a_later_batch_is_raised(case, plan):
     compute, wrong, message = CASES[case]
@@ -56,6 +57,7 @@ def test_an_error_in_a_later_batch_is_raised(case, plan):
         assert seen == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["xla", "fused"])
 def test_an_embedding_trains_as_under_graph_and_a_bad_id_is_never_saved(plan):
     class Step(stepkit.TrainStep):
@@ -72,6 +74,7 @@ def test_an_embedding_trains_as_under_graph_and_a_bad_id_is_never_saved(plan):
     assert 3 not in checkpoints("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", ["xla", "fused"])
 @pytest.mark.parametrize("make", [tf.distribute.OneDeviceStrategy, lambda name: tf.distribute.MirroredStrategy([name])])
 def test_on_a_device_that_is_not_the_default_one(plan, make):

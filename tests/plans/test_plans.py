@@ -29,6 +29,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plan", "source"), [("xla", "arrays"), ("xla", "dataset"), ("fused", "arrays"), ("fused", "list")]
 )
@@ -44,6 +45,7 @@ def test_a_compiled_plan_trains_as_graph_does_and_resumes_exactly(plan, source):
     assert facts("run")["plan"] == plan
 
 
+@pytest.mark.slow
 def test_a_fused_gan_with_every_kind_of_state_resumes_exactly():
     stepkit.train(gan_recipe(), plan="fused", steps=3, run_dir="run")
     resumed, unbroken = (stepkit.train(gan_recipe(), plan="fused", epochs=2, run_dir=each) for each in ("run", None))
@@ -111,6 +113,7 @@ def clock(monkeypatch):
 LONG = {"epochs": 10**4, "hooks": [lambda step, epoch: stepkit.Stop() if epoch.number == 2 else None]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "speeds", "right"),
     [("arrays", {}, "fused"), ("dataset", {}, "xla"), ("arrays", {"fused": 0.06, "xla": 0.0499}, "graph")],
@@ -122,6 +125,7 @@ def test_auto_takes_the_fastest_and_its_trials_leave_no_trace(clock, source, spe
     assert_same_run(chosen, fit(Alternating, SOURCES[source], plan=right, **LONG))
 
 
+@pytest.mark.slow
 def test_trials_roll_back_every_kind_of_state(clock):
     clock.update(fused=1.0, xla=1.0)
     recipe = gan_recipe(hooks=LONG["hooks"])
@@ -152,6 +156,7 @@ def test_a_slow_candidate_is_dropped_early(clock, capsys):
     assert "xla (by trial: 1.25 times as fast as graph" in output
 
 
+@pytest.mark.slow
 def test_auto_passes_over_what_cannot_compile_now_or_later(clock, capsys):
     class Later(Wordy):
         def start_epoch(self, number):
@@ -182,6 +187,7 @@ class OwnAdam(keras.optimizers.Adam):
         super().update_step(gradient, variable, learning_rate / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "kernel"),
     [
@@ -224,6 +230,7 @@ def test_a_kernel_updates_as_keras_does_and_only_where_it_can(monkeypatch, make,
     assert used == {kernel} - {None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plan", "more"), [("graph", {}), ("xla", {"scale": False}), ("eager", {"center": False})])
 def test_batch_norm_as_a_kernel_trains_as_keras_does_under_a_gradient_penalty(monkeypatch, plan, more):
     def make():
@@ -265,6 +272,7 @@ def test_a_leaky_relu_keeps_its_gradient_and_tensorflow_has_no_complaint(slope, 
     assert slope < 0 or capfd.readouterr().err == ""  # Only then does the output tell the sign.
 
 
+@pytest.mark.slow
 def test_mixed_float16_compiles():
     data = stepkit.Arrays(points(8) / 4, 4)
     compiled, plain = (fit(Pair, data, precision="mixed_float16", plan=plan) for plan in ("fused", "graph"))

@@ -124,6 +124,7 @@ class Evaluating(Line):
     evaluate = Line.forward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", [None, "logger", "evaluation", "signal"])
 def test_a_run_that_ends_within_an_epoch_reports_its_last_validation_once(trouble):
     logged, troubles = [], [trouble]

@@ -135,6 +135,7 @@ class Draws(stepkit.TrainStep):
         return np.array([part.numpy() for part in getattr(self.table, "values", [self.table])])
 
 
+@pytest.mark.slow
 def test_draws_depend_on_seed_iteration_and_replica_alone(plan):
     class Greedy(Draws):
         def train(self, batch):
@@ -329,6 +330,7 @@ def test_a_layer_that_makes_tensors_as_it_is_built(devices, make):
     assert run.step.w.numpy() == pytest.approx(-2 if make is Wrapping else -6)
 
 
+@pytest.mark.slow
 def test_evaluation_and_samples_never_change_training(devices):
     class Blind(TinyGAN):
         samples = None
@@ -488,6 +490,7 @@ def test_eager_runs_plain_python_once_a_step():
     assert next(calls) == 3
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_run_and_another_does_not(devices):
     first, again, other = (stepkit.train(gan_recipe(), seed=seed, devices=devices) for seed in (3, 3, 4))
     assert_same_run(first, again)
@@ -507,6 +510,7 @@ def test_rng_can_be_drawn_from_in_init_and_start_epoch():
     assert one == two and len(set(one)) == 3
 
 
+@pytest.mark.slow
 def test_an_empty_share_keeps_statistics_finite_and_the_screen_clean(capfd):
     class Convolving(Lazy):
         def __init__(self):

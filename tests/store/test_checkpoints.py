@@ -38,6 +38,7 @@ def test_tensorflow_alone_reads_a_checkpoint_by_its_manifest():
     assert tf.train.load_checkpoint(str(NEWEST / "state")).get_tensor(entry["tensors"][0]) == -6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("damage", [flip, cut, Path.unlink])
 def test_a_damaged_checkpoint_is_moved_aside_and_the_one_before_is_used(name, damage, capsys):

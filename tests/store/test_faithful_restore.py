@@ -51,6 +51,7 @@ def thaw(step, epoch):
         step.encoder.layers[0].bias.trainable = step.head.layers[0].trainable = False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [2, 3])
 def test_flags_that_a_hook_has_set_are_kept(stop):
     recipe = stepkit.Recipe(Thawing, stepkit.Arrays(points(8), 4), hooks=[thaw])

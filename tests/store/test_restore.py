@@ -48,6 +48,7 @@ def parts_equal_in(first, second):
     return PARTS - {key.owner.name for key in first if not np.array_equal(first[key], second[key])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("restore", "restored"),
     [
@@ -80,12 +81,14 @@ def test_init_from_takes_the_models_by_default(source, devices):
     assert_same_state(stepkit.load("b", recipe=stepkit.Recipe(Biased, DATA)), started.step)
 
 
+@pytest.mark.slow
 def test_a_plain_objects_counter_starts_at_0_in_a_new_run():
     fit(Plain, [points(4)], run_dir="a")
     assert fit(Plain, [points(4)], epochs=0, init_from="a", restore="all").step.iteration.numpy() == 0
     assert fit(Plain, [points(4)], epochs=0, run_dir="a", restore="b").step.iteration.numpy() == 1
 
 
+@pytest.mark.slow
 def test_init_from_is_ignored_once_the_run_has_a_checkpoint():
     fit(Biased, DATA, run_dir="a")
     options = {"init_from": "a", "restore": "encoder"}
@@ -95,6 +98,7 @@ def test_init_from_is_ignored_once_the_run_has_a_checkpoint():
     assert_same_run(fit(Biased, DATA, epochs=2, run_dir="b", **options), unbroken)
 
 
+@pytest.mark.slow
 def test_repeating_an_interrupted_command_does_not_restore_twice():
     def preempt(_, iteration):
         if iteration == 4:
@@ -142,6 +146,7 @@ def changed(**attributes):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "restore", "message"),
     [
@@ -261,6 +266,7 @@ def test_a_vocabulary_that_cannot_be_restored_is_refused_by_name():
         fit(preprocessing(make, OTHER_WORDS), [WORDS], init_from="a")
 
 
+@pytest.mark.slow
 def test_load_needs_no_data_and_leaves_the_seeds_alone():
     run = stepkit.train(gan_recipe(), steps=7, run_dir="a")
 
@@ -275,6 +281,7 @@ def test_load_needs_no_data_and_leaves_the_seeds_alone():
     assert draws(load) == draws(list)
 
 
+@pytest.mark.slow
 def test_a_step_can_load_its_teacher(devices):
     teacher = fit(Biased, DATA, run_dir="teacher").step
 
@@ -302,6 +309,7 @@ def test_load_says_what_it_lacks():
         stepkit.load("a", "first")
 
 
+@pytest.mark.slow
 def test_slots_are_not_given_to_another_rule_or_to_other_variables():
     class Twins(Pair):
         order = 1

@@ -131,6 +131,7 @@ def paths(checkpoint):
     return {key.path for key in checkpoint.values if key.owner.name == "optimizer"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_slots_follow_their_variables_into_another_order(name):
     make, bare = OPTIMIZERS[name], name not in ("Muon", "by_pattern")  # These two need a variable's `path`.
