@@ -42,7 +42,7 @@ def started(forks: Any, folder: Path) -> Any:
 def main() -> bool:
     print_hardware()
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["stepkit.driver.train"])
+    forks.set_forkserver_preload(["stepkit.training.train"])
     rng = random.Random(0)
     kills = exact = in_a_save = resumed = 0
     with tempfile.TemporaryDirectory() as scratch:

@@ -24,10 +24,10 @@ from verdicts import print_hardware, silently, train_silently, verdict
 
 import stepkit
 from stepkit.base.recipe_files import import_recipe, shipped_recipes
-from stepkit.driver.train import train_with
 from stepkit.step.record import record_of
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Inventory
+from stepkit.training.train import train_with
 
 Score = tuple[str, float, str, float]  # What is measured, its value, the baseline and its value.
 

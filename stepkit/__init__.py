@@ -15,18 +15,19 @@ if TYPE_CHECKING:
     from stepkit.data.sources.opening import EachPass
     from stepkit.data.sources.own_rows import OwnRows
     from stepkit.distribute.replicas import gather, share
-    from stepkit.driver.train import train
     from stepkit.inference.load import load
     from stepkit.inference.running import evaluate, predict
     from stepkit.optimize.minimize import minimize
     from stepkit.step.logs.terms import Mean, Weighted
     from stepkit.step.state.averaging import averaged
     from stepkit.step.train_step import TrainStep
+    from stepkit.training.fit import fit
+    from stepkit.training.train import train
 
 __all__ = [
     "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
     "StepkitError", "Stop", "TrainStep", "Weighted",
-    "averaged", "endless", "evaluate", "gather", "images", "load", "minimize", "predict", "share", "train",
+    "averaged", "endless", "evaluate", "fit", "gather", "images", "load", "minimize", "predict", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -48,13 +49,14 @@ _HOMES = {
     "averaged": "step.state.averaging",
     "endless": "data.endless",
     "evaluate": "inference.running",
+    "fit": "training.fit",
     "gather": "distribute.replicas",
     "images": "data.images.loader",
     "load": "inference.load",
     "minimize": "optimize.minimize",
     "predict": "inference.running",
     "share": "distribute.replicas",
-    "train": "driver.train",
+    "train": "training.train",
 }
 
 

@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 180
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *("stepkit.cli.main", "stepkit.cli.commands.train", "stepkit.driver.train"),
+        *("stepkit.cli.main", "stepkit.cli.commands.train", "stepkit.training.train"),
         *("pytest", "typeguard", "tensorboard.backend.event_processing.event_accumulator"),
     ]
 )

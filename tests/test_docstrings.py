@@ -18,7 +18,6 @@ PUBLIC |= {
     for member, value in vars(owner).items()
     if inspect.isfunction(value) and not member.startswith("_")
 }
-NAMES = [pytest.param(name, marks=[pytest.mark.xfail] * (name in ("Recipe", "train"))) for name in PUBLIC]
 
 
 class IgnoringProgress(doctest.OutputChecker):
@@ -37,7 +36,7 @@ def example_of(name, scope):
     return doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), scope, name, None, 0)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_each_parameter_and_result_is_explained(name):
     value = PUBLIC[name]
     assert "\nExample:\n" in inspect.getdoc(value)
@@ -60,7 +59,7 @@ def scope():
     return names
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_the_example_runs(name, scope):
     example, report = example_of(name, scope), []
     assert example.examples

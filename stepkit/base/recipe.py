@@ -1,6 +1,5 @@
 """Everything that defines a training job."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +8,39 @@ from typing import Any
 
 from stepkit.base.epoch import Hook, Logger
 from stepkit.base.errors import StepkitError, kind_of
+from stepkit.base.events import Listener
 from stepkit.base.options import Options
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A step, its data and how to run them.
+    """A whole training job: a step, its data, and how to run them.
 
-    `step`, `data` and `eval_data` are called with `config` if there is one, and with nothing otherwise.
-    `data` and `eval_data` may also be ready-made sources.
+    Args:
+        step: A class or a function that builds the step: a `TrainStep`, a plain object with `models`, `optimizers`
+            and `train`, or a compiled Keras model. It is called after seeding, in the strategy's scope.
+        data: The training batches, or a function that returns them: `Arrays`, `EachPass`, a `tf.data.Dataset`, a
+            `keras.utils.PyDataset` or a list.
+        config: Passed to `step`, `data` and `eval_data`, which are otherwise called with nothing. Each field of a
+            dataclass becomes a flag of `stepkit train`.
+        eval_data: Like `data`. The step's `evaluate` runs over it after each epoch.
+        hooks: Functions `hook(step, epoch)`, called after each epoch's evaluation. One may return more metrics, or
+            `Stop`.
+        loggers: Functions `logger(values, iteration)`, called after each epoch and at each `log_every`.
+        options: The defaults for this recipe. Keywords of `train` and flags override them.
+        callbacks: Keras callbacks, called as `Model.fit` calls them. Their state is saved with the run.
+
+    Raises:
+        StepkitError: If `step` is already built, `config` is a class, or a hook or logger takes other arguments.
+
+    Example:
+        >>> import keras, numpy as np, stepkit
+        >>> def make_model():
+        ...     model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return model
+        >>> x = np.ones([8, 1], "float32")
+        >>> recipe = stepkit.Recipe(step=make_model, data=stepkit.Arrays((x, 2 * x), batch_size=4))
     """
 
     step: Callable[..., Any]
@@ -27,9 +50,12 @@ class Recipe:
     hooks: Sequence[Hook] = ()
     loggers: Sequence[Logger] = ()
     options: Options = field(default_factory=Options)
+    callbacks: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        is_built = not isinstance(self.step, type) and hasattr(self.step, "optimizers")
+        is_built = not isinstance(self.step, type) and any(
+            hasattr(self.step, name) for name in ("optimizers", "compiled")
+        )
         if is_built or not callable(self.step):
             raise StepkitError(
                 f"The recipe's step is {kind_of(self.step)}. Pass the class, or a function that returns the "
@@ -38,6 +64,7 @@ class Recipe:
         if not isinstance(self.options, Options):
             raise StepkitError(f"The recipe's options are {kind_of(self.options)}. Pass stepkit.Options(...).")
         self._check_config()
+        self._check_callbacks()
         self._check_callables("hooks", "step", "epoch")
         self._check_callables("loggers", "values", "iteration")
 
@@ -45,6 +72,16 @@ class Recipe:
         if isinstance(self.config, type):
             name = self.config.__name__
             raise StepkitError(f"The recipe's config is the class {name}. Pass an instance: config={name}().")
+
+    def _check_callbacks(self) -> None:
+        callbacks = tuple(self.callbacks) if isinstance(self.callbacks, Iterable) else None
+        if callbacks is None or not all(
+            hasattr(each, "on_epoch_end") and not isinstance(each, type) for each in callbacks
+        ):
+            raise StepkitError(
+                "The recipe's callbacks must be a list of keras.callbacks.Callback objects. Functions go in hooks."
+            )
+        object.__setattr__(self, "callbacks", callbacks)
 
     def _check_callables(self, name: str, *arguments: str) -> None:
         given = getattr(self, name)
@@ -65,14 +102,9 @@ class Parts:
     make_eval_data: Callable[[], Any] | None = None
     hooks: Sequence[Hook] = ()
     loggers: Sequence[Logger] = ()
+    listener: Listener = field(default_factory=Listener)
     config: Any = None  # Only to be recorded.
     source: Path | None = None  # The recipe's file, if it came from one.
-
-
-def resolve(recipe: Recipe, source: Path | None = None) -> Parts:
-    step, data, eval_data = (functools.partial(make_part, recipe, name) for name in ("step", "data", "eval_data"))
-    has_eval_data = recipe.eval_data is not None
-    return Parts(step, data, eval_data if has_eval_data else None, recipe.hooks, recipe.loggers, recipe.config, source)
 
 
 def make_part(recipe: Recipe, name: str) -> Any:

@@ -12,17 +12,17 @@ from pathlib import Path
 import tensorflow as tf
 
 from stepkit.base.options import Options
-from stepkit.base.recipe import resolve
 from stepkit.children.child import Report
 from stepkit.children.setting import Setting
 from stepkit.data.sources.cached import CachedPass
 from stepkit.data.stream import Stream
 from stepkit.distribute.replicas import row_count
+from stepkit.driver.running import open_job
 from stepkit.driver.startup.start import start
 from stepkit.driver.timing import CallSizer
-from stepkit.driver.train import open_job
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
+from stepkit.training.train import resolve
 
 _WARM_CALLS = 6  # Enough for a call to reach its full length.
 

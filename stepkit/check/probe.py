@@ -12,18 +12,19 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.options import Options
-from stepkit.base.recipe import Recipe, resolve
+from stepkit.base.recipe import Recipe
 from stepkit.check.survey import Survey
 from stepkit.data.batches import StackedFeed
 from stepkit.data.stream import Stream
+from stepkit.driver.running import open_job
 from stepkit.driver.startup.start import start
 from stepkit.driver.step_runner import StepRunner
-from stepkit.driver.train import open_job
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.loops import LOOPS, without_a_loop
 from stepkit.plans.plan import Plan
 from stepkit.step.state.inventory import Key, backing, replica_parts
 from stepkit.step.state.walk import walk
+from stepkit.training.train import resolve
 
 _LATE_STEP = 100_000  # For a run that does not tell its length.
 

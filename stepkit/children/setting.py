@@ -18,7 +18,7 @@ class Setting:
     config: Any  # As JSON, since its class is the recipe's own.
 
     def recipe(self) -> Recipe:
-        """Imported anew. It has no loggers, since what a tool runs is not one of the user's runs."""
+        """Imported anew. It has no loggers or callbacks, since what a tool runs is not one of the user's runs."""
         recipe = import_recipe(self.source)
         config, options = with_recorded(recipe.config, self.config), override(recipe.options, **self.options)
-        return dataclasses.replace(recipe, config=config, options=options, loggers=())
+        return dataclasses.replace(recipe, config=config, options=options, loggers=(), callbacks=())

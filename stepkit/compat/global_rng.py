@@ -61,3 +61,11 @@ class IsolatedRng:
         np.random.set_state(self._numpy)
         self._python, self._numpy = outer
         self._tensorflow = tf_runtime.swap_global_randomness(self._tensorflow)
+
+
+def seed_globals(*source: int | str) -> None:
+    """Far quicker than an `IsolatedRng`, for code inside a run, which gives the caller's generators back at its end."""
+    seed = derive_seed(*source)
+    random.seed(seed)
+    np.random.seed(seed)
+    tf_runtime.swap_global_randomness((seed, random.Random(seed), None))

@@ -58,3 +58,8 @@ def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     """Each variable that a built optimizer with `use_ema` updates, with its average."""
     pairs = zip(trained_variables(optimizer), optimizer._model_variables_moving_average, strict=True)
     return [(variable, average) for variable, average in pairs if average is not None]
+
+
+def is_tracking_attribute(name: str) -> bool:
+    """Of TensorFlow's own bookkeeping on any trackable object."""
+    return name.startswith("_self_")

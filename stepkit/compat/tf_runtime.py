@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
+from tensorflow.python.ops import resource_variable_ops
 
 from stepkit.base.borrowing import borrowing
 
@@ -49,3 +52,13 @@ def swap_keras_generator(generator: Any) -> Any:
     before = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
     global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
     return before
+
+
+def is_default_strategy(strategy: tf.distribute.Strategy) -> bool:
+    """The one that holds outside any scope. It names no devices."""
+    return strategy is distribute_lib._get_default_strategy()
+
+
+def unmirrored_variable(value: Any, dtype: tf.DType, name: str) -> tf.Variable:
+    """On the current device alone, even in a strategy's scope."""
+    return resource_variable_ops.ResourceVariable(value, dtype=dtype, trainable=False, name=name)

@@ -66,7 +66,7 @@ def default_threads() -> int:
 
 def describe(strategy: tf.distribute.Strategy) -> str:
     """The devices as the `devices` option would name them, and the number of workers if there are several."""
-    if strategy is tf.distribute.get_strategy():
+    if tf_runtime.is_default_strategy(strategy):
         return "gpu:0" if tf.config.get_visible_devices("GPU") else "cpu"
     specs = [tf.DeviceSpec.from_string(name) for name in strategy.extended.worker_devices]
     if specs[0].device_type == "CPU":

@@ -11,6 +11,7 @@ from stepkit.base.spans import parse_interval
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import parts_of_other_workers
 from stepkit.driver.progress import Progress, as_saved
+from stepkit.driver.python_state import read_states, stateful_parts
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence
 from stepkit.optimize.loss_scale import SKIP_LIMIT
@@ -25,6 +26,8 @@ class Checkpointer:
         self._runner = runner
         self._progress = progress
         self._startup_state = startup_state
+        self._stateful = stateful_parts(job.parts) | runner.stateful if job.is_saved else {}
+        self._states_before: dict[str, Any] = {}  # Of what was undone.
         self._saved_at = progress.iteration
         self._saved_epochs = progress.epochs
 
@@ -64,20 +67,31 @@ class Checkpointer:
             self.require_finite()
             self.save()
 
+    def snapshot(self) -> Callable[[], None]:
+        """Its result puts back the variables, for a run that then ends. Its last save has the present Python state."""
+        put_back, states = snapshot(self._runner.inventory), read_states(self._stateful)
+
+        def undo() -> None:
+            put_back()
+            self._states_before = states
+
+        return undo
+
     @contextmanager
-    def saving_on_a_fault(self, *, undo: bool = False, first: Callable[[], None] | None = None) -> Iterator[None]:
+    def saving_on_a_fault(
+        self, *, undo: Callable[[], None] | None = None, first: Callable[[], None] | None = None
+    ) -> Iterator[None]:
         """Around whatever runs between two steps, so that no fault there costs training.
 
-        With `undo`, what it assigned is not saved. `first` is called before such a save.
+        Before such a save, `undo` takes back what must not be saved, and `first` is called.
         """
-        put_back = snapshot(self._runner.inventory) if undo and self._job.is_saved else None
         try:
             with self._job.coordinator.together():
                 yield
         except BaseException as error:
             if self._has_unsaved_work() and self._can_save_after(error):
-                if put_back is not None:
-                    put_back()
+                if undo is not None:
+                    undo()
                 if first is not None:
                     with suppress(Exception):  # The first error is the one to tell.
                         first()
@@ -91,7 +105,9 @@ class Checkpointer:
         state = as_saved(self._progress, self._runner.get_state()) | self._startup_state
         elsewhere = parts_of_other_workers(self._job.coordinator, self._runner.inventory)
         if self._saver is not None:
-            self._saver.save(self._runner.inventory, state, elsewhere)
+            self._saver.save(
+                self._runner.inventory, state, elsewhere, self._states_before or read_states(self._stateful)
+            )
         self._saved_at, self._saved_epochs = self._progress.iteration, self._progress.epochs
         self.cadence.restart()
 

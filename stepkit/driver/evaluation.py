@@ -1,8 +1,10 @@
 """One evaluation: every batch once, with averaged weights, and no trace left in the step."""
 
 import time
+from contextlib import nullcontext
 
 from stepkit.base.epoch import Values
+from stepkit.driver.batch_events import BatchEvents
 from stepkit.driver.job import Job
 from stepkit.driver.timing import CallSizer
 from stepkit.plans.plan import Plan
@@ -20,28 +22,45 @@ class Evaluation:
         self._display = job.reporter.display
         self._interrupts = job.interrupts
         self._coordinator = job.coordinator
+        self._listener = job.parts.listener
+        self._batches = BatchEvents(self._listener, "evaluate")
 
     def run(self) -> Values | None:
-        """The values as `val_<name>`, or None if a signal cut it short."""
-        plan, grace_ends = self._plan, time.monotonic() + _GRACE_SECONDS
-        plan.done = 0
-        with averaged_weights(plan.task.setup.inventory):
+        """The values, or None if a signal cut it short."""
+        plan, listener = self._plan, self._listener
+        listener.on_evaluation_start()
+        with nullcontext() if listener.evaluates_in_place else averaged_weights(plan.task.setup.inventory):
+            plan.done = 0
             plan.task.reset()
-            while not (plan.done == self._steps or plan.stream.current.ended):
-                if self._interrupts.signal() and self._coordinator.from_chief(
-                    "the clock", time.monotonic() > grace_ends
-                ):
-                    return None
-                self._sizer.advance(self._steps and self._steps - plan.done)
-                self._show()
+            if not self._go_through_batches():
+                return None
             values = plan.task.read()
         plan.stream.rewind()
-        return {
-            name if name.startswith("val_") and name[4:] not in values else f"val_{name}": value
-            for name, value in values.items()
-        }
+        listener.on_evaluation_end(values)
+        return values
+
+    def _go_through_batches(self) -> bool:
+        plan, grace_ends, is_last = self._plan, time.monotonic() + _GRACE_SECONDS, False
+        while not is_last:
+            if self._interrupts.signal() and self._coordinator.from_chief("the clock", time.monotonic() > grace_ends):
+                return False
+            self._sizer.advance(self._steps and self._steps - plan.done, self._batches.before_call(plan.done))
+            ended = plan.stream.current.ended
+            is_last = self._batches.after_call(
+                plan.done, is_last=ended or plan.done == self._steps, pass_has_ended=ended
+            )
+            self._show()
+        return True
 
     def _show(self) -> None:
         if self._display.wants_activity():
             total = min(filter(None, [self._steps, self._plan.stream.current.length]), default=None)
             self._display.activity(Activity("evaluating", self._plan.done, total, self._sizer.steps_per_second))
+
+
+def as_validation(values: Values) -> Values:
+    """Named `val_<name>`, with no second prefix."""
+    return {
+        name if name.startswith("val_") and name[4:] not in values else f"val_{name}": value
+        for name, value in values.items()
+    }

@@ -24,10 +24,16 @@ class Interrupts:
         self.has_work_to_save = False  # Until then, Ctrl-C leaves at once.
         self._deadline = None if max_seconds is None else time.monotonic() + max_seconds
         self._ctrl_c_count = 0
+        self._agreed_on: Request | None = None
 
     @property
     def is_leaving_at_once(self) -> bool:
         return self._ctrl_c_count > 1
+
+    @property
+    def was_signalled(self) -> bool:
+        """Whether the last request that all workers agreed on came from a signal to any of them."""
+        return self._agreed_on is not None and self._agreed_on.cause != "max_time"
 
     def signal(self) -> Request | None:
         """A signal to any worker. All must ask at once, as for `request`."""
@@ -51,7 +57,8 @@ class Interrupts:
 
     def _agreed(self, own: Request | None) -> Request | None:
         first = self.coordinator.first("signals", own)
-        return first and Request(*first)
+        self._agreed_on = first and Request(*first)
+        return self._agreed_on
 
     def _on_signal(self, number: int, _: object) -> None:
         if number != signal.SIGINT:

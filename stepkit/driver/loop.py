@@ -1,12 +1,13 @@
 """The outer loop: train an epoch, evaluate, call the hooks, report, save."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stepkit.base.epoch import Row, Values
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.driver.checkpointing import Checkpointer
-from stepkit.driver.evaluation import Evaluation
+from stepkit.driver.evaluation import Evaluation, as_validation
 from stepkit.driver.hooks import call_hooks
 from stepkit.driver.interrupts import Request
 from stepkit.driver.job import Job
@@ -39,9 +40,11 @@ class Loop:
         """From the first epoch that is left, which has been started. Gives what cut the run short, if anything."""
         job, progress = self.job, self.progress
         while True:
+            if not progress.epoch_steps:
+                job.parts.listener.on_epoch_start(progress.epochs + 1)
             self._stepper.train_epoch()
-            if progress.epoch_is_trained and (values := self._evaluated()) is not None:
-                self._finish_epoch(values)
+            if progress.epoch_is_trained:
+                self._finish_epoch()
             elif progress.is_over(job.options):
                 return self._end_within_epoch()
             if progress.is_over(job.options):
@@ -53,13 +56,18 @@ class Loop:
             self.runner.start_epoch(progress.epochs + 1)
             self.runner.build()
 
-    def _finish_epoch(self, values: Values) -> None:
-        progress, steps = self.progress, self.progress.epoch_steps
-        row: Row = {"epoch": progress.epochs + 1, "iteration": progress.iteration, **values}
-        with self.checkpointer.saving_on_a_fault(undo=bool(self.job.parts.hooks)):
-            stop_reason = self._call_hooks(row)
+    def _finish_epoch(self) -> None:
+        """Unless a signal cuts the evaluation short."""
+        progress, steps, undo = self.progress, self.progress.epoch_steps, self._snapshot()
+        with self.checkpointer.saving_on_a_fault(undo=undo):
+            if (values := self._evaluated()) is None:
+                undo()
+                return
+            row: Row = {"epoch": progress.epochs + 1, "iteration": progress.iteration, **self._joined(*values)}
+            stop_reason = self._call_hooks(row, *values)
             if self.job.storage is not None:
                 append_history(self.job.storage.folder, row)
+        del undo  # Or the next step would have to copy every variable.
         progress.stop_reason = stop_reason
         self._add_to_history(row)
         progress.epochs, progress.epoch_steps, progress.epoch_is_trained = row["epoch"], 0, False
@@ -73,29 +81,45 @@ class Loop:
 
     def _end_within_epoch(self) -> Request | None:
         """Gives the signal that cut the evaluation short, if one did."""
-        if (values := self._evaluated()) is not None:
+        undo = self._snapshot()
+        with self.checkpointer.saving_on_a_fault(undo=undo):
+            values = self._evaluated()
+        undo()  # A run that is extended must not differ from one that went on.
+        if values is not None:
             with self.checkpointer.saving_on_a_fault():
-                self.progress_logger.part_of_epoch(values)
+                self.progress_logger.part_of_epoch(self._joined(*values))
                 self._write_samples()
         self.checkpointer.save_new_steps()
         return self.job.interrupts.signal() if values is None else None
 
-    def _evaluated(self) -> Values | None:
-        """All the metrics of the epoch so far, or None if a signal cut the evaluation short."""
+    def _snapshot(self) -> Callable[[], None]:
+        """Of a step whose weights are finite. With no hook and no listener, the end of an epoch changes nothing."""
         self.checkpointer.require_finite()
-        with self.checkpointer.saving_on_a_fault():
-            training = self.runner.training.task.read()
-            validation = {} if self._evaluation is None else self._evaluation.run()
-            return None if validation is None else training | validation | optimizer_values(self.runner.record)
+        parts = self.job.parts
+        return self.checkpointer.snapshot() if parts.hooks or parts.listener.is_active else lambda: None
 
-    def _call_hooks(self, row: Row) -> str | None:
-        """Gives their reason to stop, if they have one."""
-        if not (hooks := self.job.parts.hooks):
+    def _evaluated(self) -> tuple[Values, Values] | None:
+        """The values of training so far and of the evaluation, or None if a signal cut that short."""
+        training = self.runner.training.task.read()
+        if self._evaluation is None or not self.job.parts.listener.wants_evaluation(self.progress.epochs + 1):
+            return training, {}
+        return None if (validation := self._evaluation.run()) is None else (training, validation)
+
+    def _joined(self, training: Values, validation: Values) -> Values:
+        return training | as_validation(validation) | optimizer_values(self.runner.record)
+
+    def _call_hooks(self, row: Row, training: Values, validation: Values) -> str | None:
+        """The listener comes first. Gives their reason to stop, if they have one."""
+        parts, coordinator, inventory = self.job.parts, self.job.coordinator, self.runner.inventory
+        if not (parts.hooks or parts.listener.is_active):
             return None
-        coordinator, before = self.job.coordinator, self.runner.inventory.parts()
-        with following_the_chief(coordinator, self.runner.inventory), self.runner.open_to_change("hooks", row["epoch"]):
-            stop = call_hooks(hooks, self.runner.record.step, row, self.history, self.job.run_dir)
-        if self.job.storage is not None and (replaced := self.runner.inventory.replaced_since(before)):
+        before, stop = inventory.parts(), None
+        with following_the_chief(coordinator, inventory):
+            row.update(parts.listener.on_epoch_end(row["epoch"], training, validation))
+            if parts.hooks:
+                with self.runner.open_to_change("hooks", row["epoch"]):
+                    stop = call_hooks(parts.hooks, self.runner.record.step, row, self.history, self.job.run_dir)
+        if self.job.storage is not None and (replaced := inventory.replaced_since(before)):
             logger.warning(
                 f"A hook has replaced {listing(owner.name for owner in replaced)}, which a resume cannot "
                 "repeat. Assign variables in hooks, and replace models or optimizers in start_epoch."
@@ -103,7 +127,7 @@ class Loop:
         for its_row in reversed(coordinator.gather("the hooks' metrics", row)):  # The chief's value wins.
             row.update(its_row)
         self.checkpointer.require_finite()
-        return coordinator.first("the hooks' answer", None if stop is None else str(stop.reason))
+        return coordinator.first("the hooks' answer", parts.listener.stop_reason if stop is None else str(stop.reason))
 
     def _add_to_history(self, row: Row) -> None:
         self.history.append(row)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.log import logger
@@ -12,6 +12,7 @@ from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.specs import encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
+from stepkit.driver.python_state import STEP, is_stateful, read_states, write_states
 from stepkit.optimize.health import Health
 from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.eager import EagerPlan
@@ -39,6 +40,13 @@ class RunnerState:
     trainable: dict[str, bool] = field(default_factory=dict)
 
 
+class PythonSide(NamedTuple):
+    """What is restored of a step beside its variables."""
+
+    trainable: dict[str, bool]  # The flags that hooks have changed.
+    states: dict[str, Any]
+
+
 class StepRunner:
     def __init__(self, setup: Setup, plan: str, data: Stream, eval_data: Stream | None) -> None:
         self.inventory = setup.inventory
@@ -47,6 +55,7 @@ class StepRunner:
         self.health.admit_new()
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
+        self.stateful = {STEP: record.step} if is_stateful(record.step) else {}
         self._seed = setup.seed
         self._is_saved = setup.is_saved
         self._strategy = setup.strategy
@@ -120,7 +129,7 @@ class StepRunner:
         with IsolatedRng(self._seed, purpose, epoch):
             yield
         if (after := Settings(self.record.step)).differ_from(before):
-            if purpose == "hooks" and self._is_saved:
+            if purpose == "hooks" and self._is_saved and not self.stateful:
                 _warn_of_unsaved(after.reassigned_since(before))
             changed = {path: now for path, now in read_flags(self.record.step).items() if flags.get(path, now) != now}
             # A resume calls start_epoch again, but no hook.
@@ -130,10 +139,18 @@ class StepRunner:
             self.inventory.refresh()
             self.forget()
 
-    def restore_flags(self, flags: dict[str, bool]) -> None:
-        self.set_by_hooks = dict(flags)
-        if write_flags(self.record.step, flags):
-            self.forget()
+    def python_side(self) -> PythonSide:
+        return PythonSide(dict(self.set_by_hooks), read_states(self.stateful))
+
+    def restore_python_side(self, saved: PythonSide) -> None:
+        self.set_by_hooks = dict(saved.trainable)
+        if saved.trainable or (self.stateful and saved.states):
+            before = Settings(self.record.step)
+            write_flags(self.record.step, saved.trainable)
+            write_states(self.stateful, saved.states)
+            if Settings(self.record.step).differ_from(before):
+                self.inventory.refresh()
+                self.forget()
 
     def samples(self) -> Any:
         """Runs eagerly, as the first replica, so that it may also use NumPy or draw a chart."""
@@ -154,6 +171,6 @@ def _warn_of_unsaved(paths: Iterable[tuple[str, ...]]) -> None:
     if names := [".".join(path) for path in paths if path[-1] != "trainable"]:
         logger.warning(
             f"A hook has changed the Python attribute {listing(names[:3])}, which a resume would lose. "
-            "Keep it in a tf.Variable.",
+            "Keep it in a tf.Variable, or give the step get_state and set_state.",
             extra={"has_check": True},
         )

@@ -1,6 +1,7 @@
 """The steps of an epoch, cut into calls at each place where something is to be logged or saved."""
 
 from stepkit.base.spans import parse_interval
+from stepkit.driver.batch_events import BatchEvents
 from stepkit.driver.checkpointing import Checkpointer
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
@@ -27,6 +28,7 @@ class Stepper:
         self._progress_logger = progress_logger
         self._logs = Cadence(parse_interval("log_every", job.options.log_every), job.coordinator)
         self._logged_at = progress.iteration
+        self._batches = BatchEvents(job.parts.listener, "train")
 
     def train_epoch(self) -> None:
         """Until the epoch's last step, the run's last step, or a request to leave."""
@@ -44,21 +46,29 @@ class Stepper:
                 self._checkpointer.save_new_steps()
 
     def _advance(self) -> None:
-        """A fault inside a step leaves from here, unsaved, since its update may be half made."""
+        """A fault inside a step leaves from here, unsaved, since its update may be half made.
+
+        So does one in a batch event, which a resume would not repeat.
+        """
         progress, total, length = self._progress, self._job.options.steps, self._job.options.steps_per_epoch
         plan = self._runner.training
-        before = plan.done
+        before, until_event = plan.done, self._batches.before_call(progress.epoch_steps)
         with plan.stream.holding_back_its_fault():
             self.sizer.advance(
                 None if total is None else total - progress.iteration,
                 None if length is None else max(1, length - progress.epoch_steps),
                 self._checkpointer.cadence.steps_left(progress.iteration),
                 self._logs.steps_left(progress.iteration),
+                until_event,
             )
         if steps := plan.done - before:
             progress.iteration += steps
             progress.epoch_steps += steps
-            progress.epoch_is_trained = plan.stream.current.ended if length is None else progress.epoch_steps >= length
+            ended = plan.stream.current.ended
+            is_last = ended if length is None else progress.epoch_steps >= length
+            progress.epoch_is_trained = self._batches.after_call(
+                progress.epoch_steps, is_last=is_last, pass_has_ended=ended
+            )
 
     def _report(self) -> None:
         with self._checkpointer.saving_on_a_fault(first=self._log_if_due):

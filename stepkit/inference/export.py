@@ -36,6 +36,8 @@ def export(
     record, failures = record_of(step), []
     if not (models := record.members("models")):
         raise StepkitError(f"{record.name} has no models to export. Keep them in attributes, or in self.models.")
+    if any(each is step for each in models.values()):  # A compiled model's file has its layers.
+        models = {name: each for name, each in models.items() if isinstance(each, keras.Model)}
     targets = {name: target_of(name, folder, as_saved_model) for name, each in models.items() if _is_built(each)}
     for target in targets.values():
         if as_saved_model and os.path.lexists(target):

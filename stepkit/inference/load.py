@@ -8,7 +8,7 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.recipe import Parts, Recipe, resolve
+from stepkit.base.recipe import Parts, Recipe
 from stepkit.base.recipe_files import import_recipe
 from stepkit.base.selection import parse_selection
 from stepkit.compat.numerics import computing_with
@@ -17,7 +17,7 @@ from stepkit.data.stream import Stream
 from stepkit.driver.progress import Progress, from_saved
 from stepkit.driver.startup.building import BuildSettings, build_step
 from stepkit.driver.startup.changes import source_digest
-from stepkit.driver.startup.restoring import build_and_restore
+from stepkit.driver.startup.restoring import build_and_restore, python_side_in
 from stepkit.driver.step_runner import RunnerState, StepRunner
 from stepkit.plans.task import Setup
 from stepkit.step.state.averaging import assign_averages
@@ -27,6 +27,7 @@ from stepkit.store.config import with_recorded
 from stepkit.store.folder import RECIPE_COPY, glance_at_metadata, is_run, read_metadata
 from stepkit.store.manager import CheckpointManager, find_checkpoint, read_whole
 from stepkit.store.restoring.restore import Restore
+from stepkit.training.train import resolve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,7 @@ def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) 
             needs_same_parts=True,
         )
         epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
-        build_and_restore(runner, restore, epoch, epoch_has_begun=True)
+        build_and_restore(runner, restore, python_side_in(checkpoint), epoch, epoch_has_begun=True)
     options = glance_at_metadata(run_dir).get("options", {})
     return Loaded(runner, recipe, settings.seed, progress.iteration, options.get("eval_steps"))
 

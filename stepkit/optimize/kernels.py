@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -14,23 +14,26 @@ from stepkit.compat.nested_optimizers import updating_optimizers
 
 _DTYPES = (tf.float32, tf.float64)  # A GPU has no such kernel for bfloat16.
 
-_are_allowed = ContextVar("fused_kernels", default=True)  # `minimize` is called by the user, and takes no options.
+Use = Literal["always", "on dense gradients", "never"]
+
+_use: ContextVar[Use] = ContextVar("kernels", default="always")  # `minimize` is the user's call, with no options.
 
 
 @contextmanager
-def allowing_kernels(allowed: bool) -> Iterator[None]:
-    token = _are_allowed.set(allowed)
+def using_kernels(use: Use) -> Iterator[None]:
+    """Keras's Adam squares each repeated row of a sparse gradient apart, and the kernel their sum."""
+    token = _use.set(use)
     try:
         yield
     finally:
-        _are_allowed.reset(token)
+        _use.reset(token)
 
 
 @contextmanager
 def updating_with_kernels(outer: keras.Optimizer) -> Iterator[None]:
     """Around one `apply`. Clipping, weight decay, averages and constraints stay Keras's."""
     with ExitStack() as stack:
-        for each in updating_optimizers(outer) if _are_allowed.get() else ():
+        for each in updating_optimizers(outer) if _use.get() != "never" else ():
             if rule := _adam if _is_plain_adam(each) else _sgd if _is_exactly(each, keras.optimizers.SGD) else None:
                 stack.enter_context(shadowed(each, {"update_step": rule(each, each.update_step)}))
         yield
@@ -59,6 +62,7 @@ def _is_exactly(optimizer: keras.Optimizer, *classes: type) -> bool:
 
 def _adam(optimizer: Any, keras_step: Callable[..., None]) -> Callable[..., None]:
     shared: dict[tuple[str, tf.DType], dict[str, tf.Tensor]] = {}
+    takes_sparse = _use.get() == "always"
 
     def numbers(rate: Any, dtype: tf.DType) -> dict[str, tf.Tensor]:
         given = {"lr": rate, "beta1": optimizer.beta_1, "beta2": optimizer.beta_2, "epsilon": optimizer.epsilon}
@@ -67,7 +71,7 @@ def _adam(optimizer: Any, keras_step: Callable[..., None]) -> Callable[..., None
         return {**cast, "beta1_power": cast["beta1"] ** count, "beta2_power": cast["beta2"] ** count}
 
     def update_step(gradient: Any, variable: tf.Variable, rate: Any) -> None:
-        if variable.dtype not in _DTYPES:
+        if variable.dtype not in _DTYPES or (isinstance(gradient, tf.IndexedSlices) and not takes_sparse):
             return keras_step(gradient, variable, rate)
         if (place := (variable.device, variable.dtype)) not in shared:
             shared[place] = numbers(rate, variable.dtype)

@@ -53,7 +53,7 @@ def changed_tables(task: Task, traced: TracedStep) -> str | None:
 
 
 def _unheld_variables(task: Task, traced: TracedStep) -> str | None:
-    listed = [*task.setup.inventory.distinct_variables(), task.seeder.fallback_state]
+    listed = [*task.setup.inventory.distinct_variables(), *task.seeder.own_variables()]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
     if not (unsaved := {each.name for each in traced.variables.values() if id(each) not in saved}):
         return None

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.compat import tf_runtime
 from stepkit.data.batches import DeviceFeed, as_tensors
 from stepkit.data.stream import Stream
 from stepkit.plans.graph import Feed, GraphPlan
@@ -69,7 +70,7 @@ class XlaPlan(GraphPlan):
     def _on_its_device(self) -> AbstractContextManager[None]:
         """A compiled function runs on the default device, wherever its variables are."""
         strategy = self.task.setup.strategy
-        is_default = strategy is tf.distribute.get_strategy() and not tf.distribute.has_strategy()
+        is_default = tf_runtime.is_default_strategy(strategy)
         return nullcontext() if is_default else tf.device(strategy.extended.worker_devices[0])
 
     def _feed(self, traced: TracedStep, limit: int) -> Feed:

@@ -19,10 +19,9 @@ from stepkit.distribute.empty_batches import taking_empty_batches
 from stepkit.distribute.replicas import row_count, split, sum_over_replicas
 from stepkit.optimize.applying import naming_untrained, summing_first
 from stepkit.optimize.fused_batch_norm import normalising_with_kernels
-from stepkit.optimize.kernels import allowing_kernels
+from stepkit.optimize.kernels import Use, using_kernels
 from stepkit.optimize.recomputation import recomputing_alike
 from stepkit.plans.variants import Answer
-from stepkit.step.logs.metrics import Metrics
 from stepkit.step.logs.sums import Slot, Sums, parts_of
 from stepkit.step.randomness import Seeder
 from stepkit.step.state.inventory import Inventory
@@ -40,6 +39,7 @@ class Setup:
     is_saved: bool = False
     coordinator: Coordinator = field(default_factory=Coordinator)
     fused_kernels: bool = True
+    seeds_raw_ops: bool = True
 
 
 class Task:
@@ -50,12 +50,12 @@ class Task:
         self.record = setup.inventory.record
         self.title = f"{self.record.name}.{name}"
         self.sums = Sums()
-        self.metrics = Metrics(self.record)
+        self.metrics = self.record.open_metrics()
         self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
         self.recomputes = False  # It has been seen to use `tf.recompute_grad`.
         self._has_built = False
         self._method = method
-        self.seeder = Seeder(setup.inventory, setup.strategy, setup.seed, name)
+        self.seeder = Seeder(setup.inventory, setup.strategy, setup.seed, name, seeds_raw_ops=setup.seeds_raw_ops)
 
     def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
         self.setup.strategy.run(unconverted(lambda: self.seeder.reseed(counter, used)))
@@ -83,6 +83,7 @@ class Task:
         strategy, policy = self.setup.strategy, keras.config.dtype_policy()
         is_split = strategy.num_replicas_in_sync > 1
         fuses = self.setup.fused_kernels and not is_split
+        kernels: Use = "on dense gradients" if self.record.is_compiled_model else "always"
 
         def on_replica(share: Any) -> Any:
             keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
@@ -95,7 +96,7 @@ class Task:
             helpers_inlined(self.record.step),
             summing_first(self.setup.inventory.optimizers.values()),
             normalising_with_kernels(self.setup.inventory.layers.values() if fuses else []),
-            allowing_kernels(self.setup.fused_kernels),
+            using_kernels(kernels if self.setup.fused_kernels else "never"),
             rnns_taking_empty_batches(self.setup.inventory.layers.values()),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
@@ -108,8 +109,7 @@ class Task:
             self.record.iteration.assign_add(tf.constant(1, self.record.iteration.dtype), read_value=False)
 
     def read(self) -> Values:
-        # The metric wins a name, since a step may also return its running result.
-        return self.sums.read() | self.metrics.read()
+        return self.metrics.read(self.sums.read())
 
     def reset(self) -> None:
         self.sums.reset()
@@ -118,7 +118,7 @@ class Task:
     def _forward_state(self) -> list[tf.Variable]:
         self.recomputes = True
         own = {id(each): each for key, each in self.setup.inventory.variables.items() if key.owner.kind != "optimizers"}
-        return [*own.values(), self.seeder.fallback_state]
+        return [*own.values(), *self.seeder.own_variables()]
 
     def _checked(self, logs: Any) -> Mapping[Any, Any]:
         if logs is None:

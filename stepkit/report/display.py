@@ -59,11 +59,18 @@ class PlainDisplay:
         pass
 
 
-class SilentDisplay(PlainDisplay):
-    """For every worker but the chief."""
+class QuietDisplay(PlainDisplay):
+    """Shows only warnings."""
+
+    def wants_activity(self) -> bool:
+        return False
 
     def line(self, line: str) -> None:
         pass
+
+
+class SilentDisplay(QuietDisplay):
+    """For every worker but the chief."""
 
     def warning(self, message: str) -> None:
         pass

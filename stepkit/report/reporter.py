@@ -8,7 +8,7 @@ from stepkit.base.epoch import Logger, Values
 from stepkit.base.errors import RunFailed
 from stepkit.base.log import sending_messages_to
 from stepkit.report import text
-from stepkit.report.display import Activity, PlainDisplay, SilentDisplay
+from stepkit.report.display import Activity, PlainDisplay, QuietDisplay, SilentDisplay
 from stepkit.report.log_file import stamped
 from stepkit.report.records import Records
 from stepkit.report.terminal import open_display
@@ -77,8 +77,10 @@ class Reporter(logging.Handler):
 
 
 @contextmanager
-def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool) -> Iterator[Reporter]:
-    reporter = Reporter(open_display(debugging=debugging), loggers) if is_chief else Reporter(SilentDisplay(), ())
+def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool, verbose: int = 1) -> Iterator[Reporter]:
+    """`verbose` is as in Keras: 0 shows only warnings, and 2 no progress bar."""
+    display = open_display(debugging=debugging or verbose == 2) if verbose else QuietDisplay()
+    reporter = Reporter(display, loggers) if is_chief else Reporter(SilentDisplay(), ())
     try:
         with sending_messages_to(reporter):
             yield reporter

@@ -1,7 +1,7 @@
 """Draws that depend on the seed and the position in the run, never on what was drawn before."""
 
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import tensorflow as tf
 from stepkit.compat import tf_runtime
 from stepkit.compat.functions import unconverted
 from stepkit.compat.global_rng import derive_seed
+from stepkit.step.raw_random import RawRandom
 from stepkit.step.state.inventory import Inventory, backing, replica_parts
 
 
@@ -36,13 +37,27 @@ def make_rng(strategy: tf.distribute.Strategy, seed: int) -> tf.random.Generator
 class Seeder:
     """Sets each generator's state from the seed, a purpose, a counter and the replica."""
 
-    def __init__(self, inventory: Inventory, strategy: tf.distribute.Strategy, seed: int, purpose: str) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        strategy: tf.distribute.Strategy,
+        seed: int,
+        purpose: str,
+        *,
+        seeds_raw_ops: bool = False,
+    ) -> None:
         self._inventory = inventory
         self._replicas = strategy.num_replicas_in_sync
         self._source = (seed, purpose)
         with strategy.scope():
             self._fallback = keras.random.SeedGenerator(0)
-        self.fallback_state = backing(self._fallback.state)
+        self._raw = RawRandom(strategy) if seeds_raw_ops else None
+
+    def own_variables(self) -> list[tf.Variable]:
+        """The states that no step holds. Within a replica, only those of that replica."""
+        is_one = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        raw = [] if self._raw is None else [self._raw.state] if is_one else self._raw.states
+        return [backing(self._fallback.state), *raw]
 
     def reseed(self, counter: Any, used: Container[int] | None = None) -> None:
         """Call it in each replica. `used` narrows it to the variables with those ids."""
@@ -54,10 +69,11 @@ class Seeder:
 
     @contextmanager
     def serving_unseeded_draws(self) -> Iterator[None]:
-        """Makes `keras.random.*(seed=None)` draw from a generator that is reseeded like the rest."""
+        """Makes `keras.random.*(seed=None)` and `tf.random.*` draw from generators that are reseeded like the rest."""
         before = tf_runtime.swap_keras_generator(self._fallback)
         try:
-            yield
+            with self._raw.serving() if self._raw else nullcontext():
+                yield
         finally:
             tf_runtime.swap_keras_generator(before)
 
@@ -67,6 +83,8 @@ class Seeder:
         if (rng := self._inventory.record.rng) is not None:
             # Philox: the low and the high word of the position, then the key.
             yield rng.state, [[0, 0, derive_seed(*self._source, r, bits=63)] for r in replicas], [0, 1, 0]
+        if self._raw is not None:
+            yield self._raw.state, [[0, 0, derive_seed(*self._source, "raw", r, bits=63)] for r in replicas], [0, 1, 0]
         for name, generator in self._keras_generators():
             starts = [[derive_seed(*self._source, name, r, word) for word in (0, 1)] for r in replicas]
             yield backing(generator.state), starts, [1, 0]  # Keras counts its draws in the second word.

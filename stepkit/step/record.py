@@ -1,4 +1,4 @@
-"""Turns either kind of step into one record. Nothing else probes a step's attributes."""
+"""Turns each kind of step into one record. Nothing else probes a step's attributes."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of, suggestion
+from stepkit.step.keras_model import ModelMetrics, ModelStep, is_keras_model
+from stepkit.step.logs.metrics import Metrics
 from stepkit.step.state.walk import VARIABLE_TYPES
 from stepkit.step.train_step import TrainStep
 
@@ -22,7 +24,8 @@ _MEMBER_TYPES: dict[str, tuple[Any, str]] = {
 
 @dataclass(frozen=True)
 class StepRecord:
-    step: Any
+    step: Any  # As the user gave it.
+    adapted: Any  # What has the methods and members: the step itself, or its adapter.
     train: Callable[[Any], Any]
     evaluate: Callable[[Any], Any] | None
     samples: Callable[[], Any] | None
@@ -35,19 +38,28 @@ class StepRecord:
     def name(self) -> str:
         return type(self.step).__name__
 
+    @property
+    def is_compiled_model(self) -> bool:
+        return isinstance(self.adapted, ModelStep)
+
     def method(self, name: str) -> Callable[[Any], Any] | None:
         """One that takes a batch. Training does not call `predict`, so its form is checked only here."""
-        return _method(self.step, name, "batch")
+        return _method(self.adapted, name, "batch")
 
     def members(self, kind: str) -> dict[str, Any]:
         """The step's models, optimizers or metrics as they are now: it may add some as it goes."""
-        return {str(name): member for name, member in (getattr(self.step, kind, None) or {}).items()}
+        return {str(name): member for name, member in (getattr(self.adapted, kind, None) or {}).items()}
+
+    def open_metrics(self) -> Metrics:
+        """Training and evaluation each have their own."""
+        return ModelMetrics(self.step) if self.is_compiled_model else Metrics(lambda: self.members("metrics"))
 
 
 def record_of(step: Any) -> StepRecord:
     """Refuses a step that lacks something, with the fix."""
     if step is None or isinstance(step, type):
         raise StepkitError(f"The recipe's step function returned {step!r}. Return the built step from it.")
+    step = ModelStep(step) if is_keras_model(step) else step
     is_train_step = isinstance(step, TrainStep)
     if is_train_step and not {"iteration", "rng", "total_steps"} <= vars(step).keys():
         raise StepkitError(f"{type(step).__name__} is not set up. Begin its __init__ with super().__init__().")
@@ -55,7 +67,8 @@ def record_of(step: Any) -> StepRecord:
     for kind in _MEMBER_TYPES:
         _check_members(step, kind)
     return StepRecord(
-        step=step,
+        step=step.model if isinstance(step, ModelStep) else step,
+        adapted=step,
         train=train,
         evaluate=_method(step, "evaluate", "batch"),
         samples=_method(step, "samples"),

@@ -13,11 +13,11 @@ from steps import assert_same_run, checkpoints
 
 import stepkit
 from stepkit.base.recipe_files import import_recipe, shipped_recipes
-from stepkit.driver.train import train_with
 from stepkit.inference.export import export
 from stepkit.step.record import record_of
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Inventory
+from stepkit.training.train import train_with
 
 IMAGES = {"data": "images.npz", "size": 4, "batch_size": 3}
 CONFIGS = {

@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepkit.base.recipe import Recipe, resolve
+from stepkit.base.recipe import Recipe
 from stepkit.check.findings import Finding, fault, some_of
 from stepkit.check.probe import Probe, are_same, unsaved
+from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
-from stepkit.driver.train import open_job, run_job
 from stepkit.plans.audit import changed_tables, raw_draws
 from stepkit.step.state.inventory import Key
 from stepkit.step.state.settings import Settings
 from stepkit.store.checkpoint import read_checkpoint
 from stepkit.store.manager import CheckpointManager
+from stepkit.training.train import resolve
 
 _EPOCHS, _EPOCH_STEPS, _EVAL_STEPS = 3, 3, 2
 

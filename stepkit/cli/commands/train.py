@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     exits.pause_on_signals()
     exits.leave_on_second_ctrl_c()
     import_tensorflow()
-    from stepkit.driver.train import train_with
+    from stepkit.training.train import train_with
 
     recipe = import_recipe(source)
     explain_clashes(TRAIN_FLAGS, field_names(recipe.config))

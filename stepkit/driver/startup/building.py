@@ -22,6 +22,7 @@ class BuildSettings:
     config: Any = None
     precision: str = "float32"
     recipe_sha256: str | None = None
+    raw_random: str = "stateful"  # Or "seeded". A run that was begun in format 1 keeps its old draws.
 
 
 def seeded(make: Callable[[], Any], seed: int) -> Any:

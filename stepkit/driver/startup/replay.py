@@ -42,7 +42,8 @@ def replay(job: Job, stream: Stream, target: Position, iteration: int) -> None:
 
 def replay_evaluations(job: Job, stream: Stream, progress: Progress) -> None:
     display, done = job.reporter.display, 0
-    for skipped in stream.replay_evaluations(progress.epochs, job.options.eval_steps):
+    count = sum(map(job.parts.listener.wants_evaluation, range(1, progress.epochs + 1)))
+    for skipped in stream.replay_evaluations(count, job.options.eval_steps):
         if job.interrupts.signalled:
             return
         done += skipped

@@ -10,7 +10,8 @@ from stepkit.base.errors import StepkitError, listing
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.selection import Selection, parse_selection
-from stepkit.driver.step_runner import StepRunner
+from stepkit.driver.progress import from_saved
+from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.optimize.learning_rates import fixed_rates, rate_sources
 from stepkit.step.state.inventory import Owner, snapshot
 from stepkit.store.checkpoint import Checkpoint
@@ -83,31 +84,38 @@ def restore_foreign(runner: StepRunner, options: Options) -> AnyRestore | None:
     return Restore(checkpoint, runner.inventory, selection, where=str(where), continues_run=False, new_rates=changed)
 
 
-def build_and_restore(runner: StepRunner, restore: AnyRestore, epoch: int, *, epoch_has_begun: bool) -> set[Owner]:
-    """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves it unchanged."""
-    undo, flags = snapshot(runner.inventory), restore.trainable_flags()
+def build_and_restore(
+    runner: StepRunner, restore: AnyRestore, python_side: PythonSide, epoch: int, *, epoch_has_begun: bool
+) -> set[Owner]:
+    """Leaves the step as it was, or would be, after `start_epoch(epoch)`. A failure leaves its variables unchanged."""
+    undo = snapshot(runner.inventory)
     try:
         for earlier in sorted(each for each in runner.rebuilt_in if each < epoch):
             runner.start_epoch(earlier)
         if not epoch_has_begun:
-            restore.apply()  # start_epoch may read variables, or assign them.
-            runner.restore_flags(flags)
+            restore.apply()  # start_epoch may read the state, or assign it.
+            runner.restore_python_side(python_side)
         replaced = runner.start_epoch(epoch)
-        flags = flags if epoch_has_begun else dict(runner.set_by_hooks)
-        runner.restore_flags(flags)
+        python_side = python_side if epoch_has_begun else runner.python_side()
+        runner.restore_python_side(python_side)
         if isinstance(restore, Restore) and epoch > 1 and not epoch_has_begun:
             restore.leave_fresh(replaced)  # They are newer than the checkpoint.
         _build_stage(runner, restore)
-        if not restore.is_complete() and not all(flags.values()):  # An optimizer is not built on a frozen model.
-            runner.restore_flags(dict.fromkeys(flags, True))
+        if not restore.is_complete() and not all(python_side.trainable.values()):
+            # An optimizer is not built on a frozen model.
+            runner.restore_python_side(PythonSide(dict.fromkeys(python_side.trainable, True), {}))
             _build_stage(runner, restore)
         if not restore.is_complete():
             _build_the_rest(runner, restore, epoch)
-        runner.restore_flags(flags)  # Also those of layers that are only built by now.
+        runner.restore_python_side(python_side)  # Building may have changed it, or made the layers that it is for.
         return restore.finish()
     except StepkitError:
         undo()
         raise
+
+
+def python_side_in(checkpoint: Checkpoint) -> PythonSide:
+    return PythonSide(from_saved(RunnerState, checkpoint.progress).trainable, checkpoint.state)
 
 
 def describe(restore: AnyRestore, restored: set[Owner], runner: StepRunner) -> list[str]:

@@ -14,6 +14,7 @@ from stepkit.distribute.replicas import local_replicas
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import checkpoint_from_chief
 from stepkit.driver.progress import Progress, as_saved, from_saved, planned_steps
+from stepkit.driver.python_state import stateful_parts, write_states
 from stepkit.driver.startup.building import BuildSettings, build_step, seeded
 from stepkit.driver.startup.changes import metadata_of, review_changes
 from stepkit.driver.startup.planning import kept_plan, settle_plan
@@ -23,11 +24,12 @@ from stepkit.driver.startup.restoring import (
     RestoreRecord,
     build_and_restore,
     describe,
+    python_side_in,
     restore_foreign,
     restore_own,
 )
 from stepkit.driver.startup.same_job import require_same_data, require_same_job
-from stepkit.driver.step_runner import RunnerState, StepRunner
+from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.optimize.learning_rates import fixed_rates
 from stepkit.plans.task import Setup
 from stepkit.step.record import StepRecord
@@ -63,12 +65,14 @@ def start(job: Job) -> Start:
     )
     began = time.perf_counter()
     record = build_step(job.parts.make_step, job.strategy, settings, plan)
-    runner = StepRunner(_setup(job, record, progress), plan, data, eval_data)
+    runner = StepRunner(_setup(job, record, progress, settings), plan, data, eval_data)
     runner.set_state(state, progress.iteration)
 
     restores = from_saved(RestoreRecord, saved) if found else RestoreRecord(None, fixed_rates(runner.inventory))
     restore = restore_own(runner, found[1], found[0], restores, options) if found else restore_foreign(runner, options)
-    restored = _enter_epoch(job, runner, progress, restore)
+    write_states(stateful_parts(job.parts), found[1].state if found else {})
+    job.parts.listener.on_run_start(runner, options)
+    restored = _enter_epoch(job, runner, progress, restore, python_side_in(found[1]) if found else PythonSide({}, {}))
     why = settle_plan(job, runner, progress)
     metadata["plan"] = runner.training.name
     return Start(runner, progress, as_saved(settings, restores), metadata, restored, why, time.perf_counter() - began)
@@ -112,10 +116,11 @@ def _build_settings(
         config=metadata["config"],
         precision=metadata["precision"],
         recipe_sha256=metadata["recipe"] and metadata["recipe"]["sha256"],
+        raw_random="seeded" if before is None else before.raw_random,
     )
 
 
-def _setup(job: Job, record: StepRecord, progress: Progress) -> Setup:
+def _setup(job: Job, record: StepRecord, progress: Progress, settings: BuildSettings) -> Setup:
     options, strategy = job.options, job.strategy
     if not record.counts_itself:
         record.iteration.assign(progress.iteration)  # The recipe may hand over a step that has trained before.
@@ -126,13 +131,23 @@ def _setup(job: Job, record: StepRecord, progress: Progress) -> Setup:
                 f"The optimizer '{key.owner.name}' was made for other devices than this run's. Create models and "
                 "optimizers inside the recipe's step, which stepkit calls in the strategy's scope."
             )
-    if record.evaluate is not None and job.parts.make_eval_data is None:
+    if record.evaluate is not None and not record.is_compiled_model and job.parts.make_eval_data is None:
         logger.info(f"Nothing is validated: {record.name} has an evaluate method, but the recipe has no eval_data.")
-    is_synced = options.batch_norm == "synced"
-    return Setup(inventory, strategy, options.seed, is_synced, job.is_saved, job.coordinator, options.fused_kernels)
+    return Setup(
+        inventory,
+        strategy,
+        options.seed,
+        syncs_batch_norm=options.batch_norm == "synced",
+        is_saved=job.is_saved,
+        coordinator=job.coordinator,
+        fused_kernels=options.fused_kernels,
+        seeds_raw_ops=settings.raw_random == "seeded",
+    )
 
 
-def _enter_epoch(job: Job, runner: StepRunner, progress: Progress, restore: AnyRestore | None) -> list[str]:
+def _enter_epoch(
+    job: Job, runner: StepRunner, progress: Progress, restore: AnyRestore | None, python_side: PythonSide
+) -> list[str]:
     # A run with nothing left to do stays in its last epoch.
     stays = progress.is_over(job.options) and progress.epochs > 0 and not progress.epoch_steps
     epoch = progress.epochs + (not stays)
@@ -140,5 +155,5 @@ def _enter_epoch(job: Job, runner: StepRunner, progress: Progress, restore: AnyR
         runner.start_epoch(epoch)
         runner.build()
         return []
-    restored = build_and_restore(runner, restore, epoch, epoch_has_begun=stays or progress.epoch_steps > 0)
+    restored = build_and_restore(runner, restore, python_side, epoch, epoch_has_begun=stays or progress.epoch_steps > 0)
     return describe(restore, restored, runner)

@@ -1,6 +1,7 @@
 """Reads a step's Keras metrics, and leaves out those that the phase at hand does not update."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,26 +12,26 @@ import numpy as np
 from stepkit.base.epoch import Values
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.compat.functions import shadowed
-from stepkit.step.record import StepRecord
 
 
 class Metrics:
-    def __init__(self, record: StepRecord) -> None:
-        self._record = record
+    def __init__(self, members: Callable[[], dict[str, keras.Metric]]) -> None:
+        self._members = members
         self._updated: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Notes which metrics the step updates meanwhile: a count that stays at 0 shows no other sign."""
         with ExitStack() as stack:
-            for name, metric in self._record.members("metrics").items():
+            for name, metric in self._members().items():
                 noting = functools.partial(self._note, name, metric.update_state)
                 stack.enter_context(shadowed(metric, {"update_state": noting}))
             yield
 
-    def read(self) -> Values:
-        values: Values = {}
-        for name, metric in self._record.members("metrics").items():
+    def read(self, returned: Values) -> Values:
+        """Beside what the step has returned. The metric wins a name, since a step may also return its result."""
+        values = dict(returned)
+        for name, metric in self._members().items():
             # A mean of nothing would read as 0.
             counts_when_empty = name in self._updated and not isinstance(metric, keras.metrics.Mean)
             if counts_when_empty or any(np.any(variable.numpy()) for variable in metric.variables):
@@ -38,7 +39,7 @@ class Metrics:
         return values
 
     def reset(self) -> None:
-        for metric in self._record.members("metrics").values():
+        for metric in self._members().values():
             if metric.variables:
                 metric.reset_state()
 
@@ -57,3 +58,14 @@ def flattened(name: str, value: Any) -> Values:
     if array.size == 1:
         return {name: float(array.item())}
     return {"/".join([name, *map(str, index)]): float(array[index]) for index in np.ndindex(array.shape)}
+
+
+def unflattened(values: Values) -> dict[str, Any]:
+    """The entries of each vector or matrix joined into an array again."""
+    joined: dict[str, Any] = dict(values)
+    for name in [found[1] for key in values if (found := re.fullmatch(r"(.+?)(/0)+", key))]:
+        keys = [key for key in values if re.fullmatch(rf"{re.escape(name)}(/\d+)+", key)]
+        shape = [int(last) + 1 for last in keys[-1].removeprefix(f"{name}/").split("/")]
+        if len(keys) == np.prod(shape) > 1:
+            joined[name] = np.array([joined.pop(key) for key in keys], np.float32).reshape(shape)
+    return joined

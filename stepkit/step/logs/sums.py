@@ -1,15 +1,25 @@
 """The running means of the values that a step returns. They stay on the device until they are read."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
-from stepkit.step.logs.terms import is_bare_scalar, sum_and_weight, terms_of
+from stepkit.step.logs.terms import Mean, is_bare_scalar, sum_and_weight, terms_of
 
 Slot = tuple[str, int]  # A name, and the index of a term: the terms of a list are averaged apart, then added.
 Parts = dict[Slot, tf.Tensor]  # A sum and a weight each.
+
+_LAST = -1  # The index of a slot that each step overwrites.
+
+
+@dataclass(frozen=True, eq=False)
+class Last:
+    """A scalar that is logged as the latest step gave it, as `Model.fit` does."""
+
+    scalar: Any
 
 
 def parts_of(logs: Mapping[Any, Any], rows: Any, prefix: str = "") -> Parts:
@@ -20,7 +30,8 @@ def parts_of(logs: Mapping[Any, Any], rows: Any, prefix: str = "") -> Parts:
         if isinstance(value, Mapping):
             parts.update(parts_of(value, rows, f"{name}/"))
             continue
-        for index, term in enumerate([] if value is None else terms_of(value)):
+        terms = enumerate([] if value is None else terms_of(value))
+        for index, term in [(_LAST, Mean(value.scalar))] if isinstance(value, Last) else terms:
             pair = tf.stack([tf.cast(number, tf.float64) for number in sum_and_weight(name, term, rows)])
             if is_bare_scalar(name, term) and tf.distribute.get_strategy().num_replicas_in_sync > 1:
                 is_mean_of_nothing = tf.equal(rows, 0) & tf.math.is_nan(pair[0])
@@ -44,11 +55,15 @@ class Sums:
                 self.totals = tf.pad(self.totals, [[0, missing], [0, 0]])
         return rows
 
-    @staticmethod
-    def added(totals: tf.Tensor, rows: list[int], pairs: tf.Tensor) -> tf.Tensor:
+    def added(self, totals: tf.Tensor, rows: list[int], pairs: tf.Tensor) -> tf.Tensor:
         """No scatter, which a deterministic GPU leaves to the host, and no product, which would spread a NaN."""
         if not rows:
             return totals
+        if any(is_last := [index == _LAST for _, index in self._slots][: max(rows) + 1]):
+            is_last = [each and row in rows for row, each in enumerate(is_last)]
+            totals = tf.where(
+                tf.pad(is_last, [[0, tf.shape(totals)[0] - len(is_last)]])[:, None], tf.zeros_like(totals), totals
+            )
         span = range(max(rows) + 1)
         if rows != list(span):
             sources = {row: index for index, row in enumerate(rows)}

@@ -13,16 +13,15 @@ def read_flags(step: Any) -> dict[str, bool]:
     return {path: holder.trainable for path, holder in _holders(step).items()}
 
 
-def write_flags(step: Any, flags: Mapping[str, bool]) -> bool:
-    """Leaves all others as they are. True if any has changed."""
+def write_flags(step: Any, flags: Mapping[str, bool]) -> None:
+    """Leaves all others as they are."""
     holders = _holders(step) if flags else {}
     wanted = {path: flags.get(path, holder.trainable) for path, holder in holders.items()}
     if all(holders[path].trainable == flag for path, flag in wanted.items()):
-        return False
+        return
     # A layer passes its flag on to all that it holds, so the largest go first.
     for path in sorted(holders, key=lambda path: -_layer_count(holders[path])):
         holders[path].trainable = wanted[path]
-    return True
 
 
 def _holders(step: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from stepkit.compat import keras_internals
+from stepkit.compat.nested_optimizers import with_inner_optimizers
 
 Path = tuple[str, ...]
 Children = Iterable[tuple[str, Any]]
@@ -89,7 +90,7 @@ def _key_name(key: Any, index: int) -> str:
 def _attributes(value: Any) -> Children:
     slots = ((name, getattr(value, name, None)) for name in _slot_names(value.__class__))
     attributes = (*getattr(value, "__dict__", {}).items(), *slots)
-    return ((name, item) for name, item in attributes if not name.startswith("_self_"))  # TensorFlow's tracking.
+    return ((name, item) for name, item in attributes if not keras_internals.is_tracking_attribute(name))
 
 
 @functools.cache
@@ -113,6 +114,9 @@ def _layer_children(layer: Any) -> Children:
 def _optimizer_children(optimizer: Any) -> Children:
     scalars = ("iteration", "learning_rate")
     yield from _numbered((each.name if each.name in scalars else "slot", each) for each in optimizer.variables)
+    # Inside a LossScaleOptimizer, Keras does not list Nadam's scalar.
+    held = (each for inner in with_inner_optimizers(optimizer) for each in vars(inner).items())
+    yield from _numbered(each for each in held if each[0].startswith("_") and isinstance(each[1], keras.Variable))
     yield "schedule", keras_internals.learning_rate_source(optimizer)
     # The private attributes lead to the models' variables.
     yield from ((name, item) for name, item in _attributes(optimizer) if not name.startswith("_"))

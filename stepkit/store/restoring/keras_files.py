@@ -52,9 +52,6 @@ class KerasFileRestore:
         self._is_loaded = True
         return True
 
-    def trainable_flags(self) -> dict[str, bool]:
-        return {}
-
     def is_complete(self) -> bool:
         return self._is_loaded
 

@@ -69,9 +69,6 @@ class Restore:
             self._first_owners = set(self._inventory.owners)
         return refresh_copies(self._inventory, set(found)) or tables_changed
 
-    def trainable_flags(self) -> dict[str, bool]:
-        return self._checkpoint.progress.get("trainable", {}) if self._continues_run else {}
-
     def leave_fresh(self, owners: set[Owner]) -> None:
         self._left_fresh |= owners
 

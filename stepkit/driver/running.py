@@ -1,16 +1,13 @@
-"""`stepkit.train`."""
+"""Opens all that a job holds, and runs it from its start to its ending."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.log import logger
-from stepkit.base.options import Options, override
-from stepkit.base.recipe import Parts, Recipe, resolve
+from stepkit.base.options import Options
+from stepkit.base.recipe import Parts
 from stepkit.base.run import Run, Status
 from stepkit.base.spans import parse_duration
 from stepkit.compat.advice import explaining_tensorflow
@@ -23,37 +20,21 @@ from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
 from stepkit.driver.startup.changes import recorded_threads
-from stepkit.driver.startup.start import Start, start
+from stepkit.driver.startup.start import Start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
 from stepkit.store.folder import glance_at_metadata
 
 
-def train(recipe: Recipe, **options: Any) -> Run:
-    """Trains the recipe's step, or continues the run in `run_dir`. Keywords override `recipe.options`.
-
-    With no `run_dir` it writes nothing. What the caller can mend raises `StepkitError`.
-    """
-    if not isinstance(recipe, Recipe):
-        raise StepkitError(f"train was given {kind_of(recipe)}. Give it a stepkit.Recipe(step=..., data=...).")
-    return train_with(recipe, options, source=None)
-
-
-def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
-    options = override(recipe.options, **changes)
-    with open_job(resolve(recipe, source), options, keep_is_given="keep" in changes) as job:
-        return run_job(job, start(job))
-
-
 @contextmanager
-def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False) -> Iterator[Job]:
+def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, verbose: int = 1) -> Iterator[Job]:
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
     cluster = find_cluster(options.devices)
     is_chief = cluster is None or cluster.index == 0
     with (
         interrupts.listening(),
         computing_with(options.precision, deterministic=options.deterministic),
-        reporting(parts.loggers, debugging=options.plan == "eager", is_chief=is_chief) as reporter,
+        reporting(parts.loggers, debugging=options.plan == "eager", is_chief=is_chief, verbose=verbose) as reporter,
     ):
         strategy, coordinator = _start_devices(options, cluster)
         interrupts.coordinator = coordinator
@@ -90,6 +71,8 @@ def run_job(job: Job, started: Start) -> Run:
         if job.storage.folder.has_moved:
             logger.warning(job.storage.whereabouts())
     loop.progress_logger.ending(request, trained=has_work)
+    if request is None:
+        job.parts.listener.on_run_end()
     return Run(loop.runner.record.step, job.run_dir, status, loop.history)
 
 
