@@ -2,6 +2,7 @@
 
 Every setting has a process of its own, and they take turns of one epoch. A peer's best setting is found in a few
 rounds first, and only later rounds count. PyTorch and JAX take part if they are installed: `uv sync --group peers`.
+With --fit, it races stepkit.fit against Model.fit on one compiled model.
 """
 
 import argparse
@@ -24,7 +25,8 @@ from stepkit.children.child import Child, ChildFailed, Report
 
 QUALIFYING_ROUNDS = 3
 _THREADS = (0, 1)  # The library's default, and one.
-PEERS: dict[str, tuple[str, list[dict[str, Any]]]] = {
+Peer = tuple[str, list[dict[str, Any]]]  # A module of `racers`, and its settings.
+PEERS: dict[str, Peer] = {
     "stepkit": ("stepkit", [{}]),
     "Python loop": ("tensorflow", [{"way": "python"}]),
     "fit, defaults": ("tensorflow", [{"way": "fit"}]),
@@ -46,6 +48,13 @@ TARGETS = {
     "PyTorch": {"tiny": 1.0, "dense": 1.0, "conv": 1.0},
     "JAX": {"tiny": 1.0, "dense": 1.0, "conv": 1.0},
 }
+FIT_PEERS: dict[str, Peer] = {
+    "stepkit": ("stepkit_fit", [{"threads": n} for n in _THREADS]),
+    "all threads": ("stepkit_fit", [{}]),
+    "batch callback": ("stepkit_fit", [{"hears_batches": True}]),
+    **{name: PEERS[name] for name in ("fit, defaults", "fit, best")},
+}
+FIT_TARGETS = {"fit, defaults": {"tiny": 5.0}, "fit, best": dict.fromkeys(WORKLOADS, 1.0)}
 
 
 @dataclass
@@ -66,16 +75,16 @@ def run_laps(report: Report, library: str, workload: Workload, setting: dict[str
     importlib.import_module(f"racers.in_{library}").run(workload, lap, **setting)
 
 
-def best_of(peer: str, workload: Workload, stack: ExitStack) -> Entrant | None:
-    library, settings = PEERS[peer]
+def best_of(name: str, peer: Peer, workload: Workload, stack: ExitStack) -> Entrant | None:
+    library, settings = peer
     entrants = []
-    for setting in settings if importlib.util.find_spec(library) else []:
+    for setting in settings if importlib.util.find_spec(library.partition("_")[0]) else []:
         child = stack.enter_context(closing(Child(run_laps, library, workload, setting)))
         try:
             child.turn()  # It compiles.
             entrants.append(Entrant(setting, child))
         except ChildFailed as error:
-            print(f"{peer} with {setting} fails: {str(error)[:200]}")
+            print(f"{name} with {setting} fails: {str(error)[:200]}")
     for _ in range(QUALIFYING_ROUNDS):
         for each in entrants if len(entrants) > 1 else []:
             each.speeds.append(each.child.turn())
@@ -84,9 +93,9 @@ def best_of(peer: str, workload: Workload, stack: ExitStack) -> Entrant | None:
     return entrants[0] if entrants else None
 
 
-def race(workload: Workload, rounds: int) -> list[bool]:
+def race(workload: Workload, rounds: int, peers: dict[str, Peer], targets: dict[str, dict[str, float]]) -> list[bool]:
     with ExitStack() as stack:
-        finalists = {peer: best for peer in PEERS if (best := best_of(peer, workload, stack))}
+        finalists = {name: best for name, peer in peers.items() if (best := best_of(name, peer, workload, stack))}
         # In a new order each round, since a turn is affected by the one before it.
         orders = (random.Random(number).sample(list(finalists), len(finalists)) for number in range(rounds))
         laps = [{peer: finalists[peer].child.turn() for peer in order} | matmul_peak() for order in orders]
@@ -99,7 +108,7 @@ def race(workload: Workload, rounds: int) -> list[bool]:
         ratio, speed = statistics.median(ratios), statistics.median(lap[peer] for lap in laps)
         figure = f"{peer:<14}{speed:>9,.1f} steps/s  stepkit is {ratio:.2f} times that"
         figure += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})  {each.setting or ''}"
-        if (target := TARGETS.get(peer, {}).get(workload.name)) is None:
+        if (target := targets.get(peer, {}).get(workload.name)) is None:
             print(f"        {figure}")
         else:
             met.append(verdict(figure, f"{target} or more", ratio >= target))
@@ -125,10 +134,12 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--fit", action="store_true", help="race stepkit.fit")
     asked = parser.parse_args()
     os.environ |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # All share a GPU.
     print_hardware()
-    return all([met for name in asked.workloads for met in race(WORKLOADS[name], asked.rounds)])  # noqa: C419
+    entries = (FIT_PEERS, FIT_TARGETS) if asked.fit else (PEERS, TARGETS)
+    return all([met for name in asked.workloads for met in race(WORKLOADS[name], asked.rounds, *entries)])  # noqa: C419
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ SIGNATURES = {
         "peer_timeout='5m', fresh=False, allow_changes=False, fused_kernels=True)"
     ),
     "OwnRows": "(batches, load)",
-    "Recipe": "(step, data, config=None, eval_data=None, hooks=(), loggers=(), options=<factory>)",
+    "Recipe": "(step, data, config=None, eval_data=None, hooks=(), loggers=(), options=<factory>, callbacks=())",
     "Run": "(step, dir, status, history)",
     "Stop": "(reason='a hook asked to stop')",
     "TrainStep": "()",
@@ -32,6 +32,11 @@ SIGNATURES = {
     "averaged": "(step)",
     "endless": "(source, seed)",
     "evaluate": "(step, data, steps=None)",
+    "fit": (
+        "(model, x=None, y=None, batch_size=None, epochs=1, verbose='auto', callbacks=None, validation_split=0.0, "
+        "validation_data=None, shuffle=True, class_weight=None, sample_weight=None, initial_epoch=0, "
+        "steps_per_epoch=None, validation_steps=None, validation_batch_size=None, validation_freq=1, **options)"
+    ),
     "gather": "(x)",
     "images": (
         "(name, batch_size, *, split='train', labels=False, size=None, channels=None, classes=None, holdout=0.0, "

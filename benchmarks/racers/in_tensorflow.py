@@ -46,11 +46,11 @@ class KernelAdam:
 class Fitted(keras.Model):  # type: ignore[misc]
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
-        self.step, self.built = trainer.step, True
+        self.trainer, self.built = trainer, True
         self.means = [keras.metrics.Mean(name=name) for name in trainer.models]
 
     def train_step(self, batch: tf.Tensor) -> dict[str, tf.Tensor]:
-        losses = self.step(batch)
+        losses = self.trainer.step(batch)
         for mean in self.means:
             mean.update_state(losses[mean.name])
         return {mean.name: mean.result() for mean in self.means}

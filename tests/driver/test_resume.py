@@ -192,15 +192,18 @@ def test_a_run_can_be_moved_or_copied():
     assert not Path("run").exists()
 
 
-def test_raw_random_ops_are_named_once(capsys):
-    class Raw(Recorder):
+def test_random_ops_with_no_stateless_twin_are_named_once(capsys):
+    class Sampling(Recorder):
         def view(self, batch):
-            return tf.cond(batch[0] > 0, lambda: tf.random.normal([]), lambda: 0.0)
+            def sampled():
+                return tf.cast(tf.random.uniform_candidate_sampler([[0]], 1, 1, False, 2**20)[0][0], tf.float32)
+
+            return tf.cond(batch[0] > 0, sampled, lambda: 0.0)
 
     for epochs in (1, 2):
-        seen = fit(Raw, Arrays(floats(1, 1, 1), 2), epochs=epochs, run_dir="run").step.seen
+        seen = fit(Sampling, Arrays(floats(1, 1, 1), 2), epochs=epochs, run_dir="run").step.seen
         said = capsys.readouterr().err
-        assert said.count("RandomStandardNormal") == 1 and "self.rng" in said
+        assert said.count("UniformCandidateSampler") == 1 and "self.rng" in said
     assert len(set(seen)) == 4
 
 

@@ -15,7 +15,7 @@ from stepkit.check.survey import Survey
 
 # The check, the severity, and words of the message. Nothing else may be found.
 PLANTED = {
-    "raw draws": ("resume", "fault", "RandomStandardNormal", "self.rng"),
+    "sampled draws": ("resume", "fault", "UniformCandidateSampler", "self.rng"),
     "hook sets an attribute": ("resume", "fault", "Python attribute weight", "tf.Variable"),
     "hook keeps a list": ("resume", "fault", "net", "epoch.history"),
     "in epoch 5": ("resume", "fault", "another weight", ">= 3"),
@@ -53,7 +53,8 @@ PLANTED = {
     "numpy in the graph": ("runs", "fault", "AttributeError at planted.py, line", "'numpy'"),
 }
 SOUND = [
-    *("plain", "own draws", "hook assigns", "from epoch 5", "gathered", "weighted", "gathered statistic"),
+    *("plain", "raw draws", "own draws", "hook assigns", "from epoch 5", "gathered", "weighted"),
+    "gathered statistic",
     *("draws in pieces", "frozen on purpose", "moving average", "rare update", "later stage", "harmless infinity"),
     *("evaluated", "few possible examples", "annealed variable", "data traced once", "bilinear"),
 ]

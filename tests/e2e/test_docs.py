@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 from processes import ROOT, Command
-from steps import Line, fit, floats, stored_history
+from steps import Line, assert_same_state, fit, floats, stored_history
 
 import stepkit
 from stepkit.driver.progress import Progress
@@ -44,7 +44,23 @@ def test_the_port_from_fit_learns():
 
 def test_no_example_escapes_these_tests():
     pages = [page.name for page in PAGES if "```python" in page.read_text()]
-    assert pages == ["README.md", "devices.md", "moving.md", "running.md", "steps.md"]
+    assert pages == ["README.md", "devices.md", "fit.md", "moving.md", "restoring.md", "running.md", "steps.md"]
+
+
+def test_the_compiled_model_learns_and_its_script_can_run_again():
+    first, again = {}, {}
+    for names in (first, again):
+        exec(example_in("docs/fit.md"), names)
+    assert first["history"].history == again["history"].history and first["history"].history["val_accuracy"][-1] > 0.9
+    assert_same_state(first["model"], again["model"])
+
+
+def test_the_stateful_hook_remembers():
+    names = {}
+    exec(example_in("docs/restoring.md"), names)
+    for epochs in (1, 2):
+        run = fit(Line, [floats(1)], hooks=[names["WorstLoss"]()], epochs=epochs, run_dir="run")
+    assert [(row["loss"], row["worst_loss"]) for row in run.history] == [(0, 0), (-1, 0)]
 
 
 def test_the_hook_halves_the_rate():

@@ -57,6 +57,18 @@ def unpack_the_release():
     run("tar", "-xf", "release.tar", "-C", "release")
 
 
+def test_a_run_of_the_release_keeps_its_raw_draws():
+    """They start over with each process, so the release's own resume is the measure."""
+    unpack_the_release()
+    Path("noisy.py").write_text(RECIPE.replace("self.rng.normal", "tf.random.normal"))
+    train = "import sys; sys.path.insert(0, 'release'); from stepkit.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    run(sys.executable, "-c", train, "train", "noisy.py", "--run-dir", "run", "--steps", "7")
+    shutil.copytree("run", "twin")
+    run(sys.executable, "-c", train, "train", "noisy.py", "--run-dir", "twin", "--epochs", "3")
+    output = Command("train", "noisy.py", "--run-dir", "run", "--epochs", 3).ends_with(0)
+    assert "RandomStandardNormal" in output and stored_history("run") == stored_history("twin")
+
+
 def test_it_ends_with_the_bits_of_a_run_that_the_release_trained_unbroken():
     unpack_the_release()
     Path("noisy.py").write_text(RECIPE)

@@ -200,6 +200,10 @@ CASES = {
     "plain": Plain,
     # Resuming
     "raw draws": variant(Sound, spoiled=lambda self, x: x + tf.random.normal(tf.shape(x))),
+    "sampled draws": variant(
+        Sound,
+        spoiled=lambda self, x: x + tf.cast(tf.random.uniform_candidate_sampler([[0]], 1, 1, False, 9)[0], x.dtype),
+    ),
     "own draws": variant(Sound, make_net=noisy_net, spoiled=lambda self, x: x + self.rng.normal(tf.shape(x))),
     "hook sets an attribute": variant(Sound, hook=lambda self, epoch: setattr(self, "weight", self.weight * 2)),
     "hook keeps a list": variant(SCALED, hook=doubling_hook()),
