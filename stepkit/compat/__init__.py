@@ -1,1 +1,8 @@
 """Every private name and every patch of TensorFlow or Keras, and what else depends on their versions."""
+
+from stepkit.compat.versions import needing_private_names
+
+with needing_private_names():  # These take some as they are imported.
+    from stepkit.compat import keras_training, patches, tf_graphs, tf_random, tf_runtime
+
+__all__ = ["keras_training", "patches", "tf_graphs", "tf_random", "tf_runtime"]

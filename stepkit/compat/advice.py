@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import tensorflow as tf
 
 from stepkit.base.errors import RunFailed, StepkitError
+from stepkit.compat.versions import needing_private_names
 
 _WAYS_OUT = {
     "MaxPool|SelectAndScatter": "set plan to graph, or downsample with a stride",
@@ -19,7 +20,8 @@ _WAYS_OUT = {
 @contextmanager
 def explaining_tensorflow() -> Iterator[None]:
     try:
-        yield
+        with needing_private_names():
+            yield
     except RuntimeError as error:
         if "`merge_call` called while defining a new graph" not in str(error):
             raise

@@ -88,3 +88,8 @@ def restored_epoch(model: Any) -> int | None:
 
 def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
     return bool(callback._should_trace)
+
+
+def is_of_keras_2(value: Any) -> bool:
+    old = ("tf_keras.", "tensorflow.python.keras.")
+    return hasattr(value, "fit") and any(each.__module__.startswith(old) for each in type(value).__mro__)

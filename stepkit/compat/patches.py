@@ -6,7 +6,7 @@ Meanwhile they act as they always do in other threads, and on other optimizers.
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -17,6 +17,8 @@ from tensorflow.python.ops import custom_gradient, gen_array_ops, gen_nn_ops
 
 from stepkit.base.borrowing import patched
 from stepkit.compat.functions import shadowed
+
+ALL_REDUCE = "_all_reduce_sum_gradients"
 
 _this_thread = threading.local()
 _keras_add_loss = keras.Layer.add_loss
@@ -105,7 +107,7 @@ def wrapping_recomputed(wrap: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def gradients_are_summed(optimizer: keras.Optimizer) -> bool:
-    return "_all_reduce_sum_gradients" in vars(optimizer)
+    return ALL_REDUCE in vars(optimizer)
 
 
 @contextmanager
@@ -115,10 +117,15 @@ def applying_summed_gradients(
     """These do not sum over replicas meanwhile. One that `branches` updates each replica's copy on its own."""
     with ExitStack() as stack:
         for optimizer in optimizers:
-            stack.enter_context(shadowed(optimizer, {"_all_reduce_sum_gradients": lambda pairs: pairs}))
+            stack.enter_context(_replaced(optimizer, ALL_REDUCE, lambda pairs: pairs))
         if branches and tf.distribute.has_strategy():
-            stack.enter_context(shadowed(strategy.extended, {"_use_merge_call": lambda: False}))
+            stack.enter_context(_replaced(strategy.extended, "_use_merge_call", lambda: False))
         yield
+
+
+def _replaced(target: Any, method: str, other: Callable[..., Any]) -> AbstractContextManager[None]:
+    getattr(target, method)  # To shadow a method that is gone would do nothing, in silence.
+    return shadowed(target, {method: other})
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Private TensorFlow names for tracing and for looking into graphs."""
+"""Private TensorFlow names for tracing and for looking into graphs.
+
+What only XLA and `check` need is imported late, so that training works without it.
+"""
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -7,8 +10,6 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.framework import op_callbacks, op_def_registry
-from tensorflow.python.ops import handle_data_util
 
 from stepkit.base.errors import StepkitError
 
@@ -27,6 +28,8 @@ def is_xla_compiled(function: Any) -> bool:
 
 
 def is_stateful(op_type: str) -> bool:
+    from tensorflow.python.framework import op_def_registry
+
     return bool(getattr(op_def_registry.get(op_type), "is_stateful", False))  # The name of a function has no entry.
 
 
@@ -59,6 +62,8 @@ def watching_traced_ops(op_types: Container[str], watch: Callable[[tf.Operation]
 
 @contextmanager
 def _calling_back(callback: Callable[..., Any]) -> Iterator[None]:
+    from tensorflow.python.framework import op_callbacks
+
     op_callbacks.add_op_callback(callback)
     try:
         yield
@@ -80,6 +85,8 @@ def called_functions(graph: Any) -> list[tuple[Any, bool]]:
 
 def shape_behind(handle: tf.Tensor) -> tf.TensorShape:
     """Of a variable."""
+    from tensorflow.python.ops import handle_data_util
+
     data = handle_data_util.get_resource_handle_data(handle)
     return tf.TensorShape(data.shape_and_type[0].shape if data.is_set and data.shape_and_type else None)
 

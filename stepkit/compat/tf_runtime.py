@@ -6,13 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 from keras.src.backend.common import global_state
-from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 from tensorflow.python.ops import resource_variable_ops
 
 from stepkit.base.borrowing import borrowing
+
+_KERAS_GENERATOR = "global_seed_generator"
 
 
 def runtime_has_started() -> bool:
@@ -49,8 +50,8 @@ def put_back_tensorflow_seed(state: tuple[Any, Any]) -> None:
 
 def swap_keras_generator(generator: Any) -> Any:
     """Exchanges what `keras.random.*(seed=None)` draws from, in this thread."""
-    before = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
-    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
+    before = global_state.get_global_attribute(_KERAS_GENERATOR)
+    global_state.set_global_attribute(_KERAS_GENERATOR, generator)
     return before
 
 

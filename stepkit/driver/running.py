@@ -12,6 +12,7 @@ from stepkit.base.run import Run, Status
 from stepkit.base.spans import parse_duration
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.numerics import computing_with
+from stepkit.compat.self_test import require_working_patches
 from stepkit.distribute import devices
 from stepkit.distribute.cluster import Cluster, find_cluster
 from stepkit.distribute.coordinator import Coordinator
@@ -45,6 +46,7 @@ def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, ver
             coordinator.explaining(),
             explaining_tensorflow(),
         ):
+            require_working_patches()
             yield Job(parts, options, strategy, coordinator, storage, reporter, interrupts)
 
 

@@ -10,8 +10,14 @@ import tensorflow as tf
 
 from stepkit.compat import patches
 from stepkit.compat.functions import shadowed, unconverted
+from stepkit.compat.versions import has_other_settings
 
 _LEAST_EPSILON = 1.001e-5  # That cuDNN's BatchNorm takes.
+_SETTINGS = {"axis", "momentum", "epsilon", "center", "scale", "synchronized"} | {
+    f"{weight}_{setting}"
+    for weight in ("beta", "gamma", "moving_mean", "moving_variance")
+    for setting in ("initializer", "regularizer", "constraint")
+}
 
 
 @contextmanager
@@ -19,9 +25,13 @@ def normalising_with_kernels(layers: Iterable[keras.Layer]) -> Iterator[None]:
     """For one replica."""
     with ExitStack() as stack:
         for layer in layers:
-            if type(layer) is keras.layers.BatchNormalization and "call" not in vars(layer):
+            if type(layer) is keras.layers.BatchNormalization and _is_plain(layer):
                 stack.enter_context(shadowed(layer, {"call": _batch_norm(layer, layer.call)}))
         yield
+
+
+def _is_plain(layer: keras.Layer) -> bool:
+    return "call" not in vars(layer) and not has_other_settings(layer, _SETTINGS)
 
 
 def _batch_norm(layer: Any, keras_call: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +39,7 @@ def _batch_norm(layer: Any, keras_call: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(keras_call)
     def call(inputs: Any, training: Any = None, mask: Any = None) -> Any:
         is_of_images = isinstance(inputs, tf.Tensor) and inputs.shape.rank == 4 and layer.axis in (-1, 3)
-        is_usual = mask is None and not layer.renorm and layer.epsilon >= _LEAST_EPSILON and layer.dtype == "float32"
+        is_usual = mask is None and layer.epsilon >= _LEAST_EPSILON and layer.dtype == "float32"
         if not (training is True and layer.trainable and is_of_images and is_usual) or patches.has_other_moments():
             return keras_call(inputs, training, mask)
         x, width = tf.cast(inputs, tf.float32), inputs.shape[-1]

@@ -41,7 +41,7 @@ def raw_draws(task: Task, traced: TracedStep) -> str | None:
     if not (random_ops := set(filter(_STATEFUL_RANDOM_OP.fullmatch, traced.op_types))):
         return None
     return (
-        f"{task.title} draws from raw tf.random ops ({listing(random_ops)}), whose state cannot be saved, so a "
+        f"{task.title} draws from stateful tf.random ops ({listing(random_ops)}), whose state cannot be saved, so a "
         "resumed run will not be exact. Draw from self.rng, or from a tf.random.Generator kept on the step."
     )
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.compat import tf_runtime
+from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
 from stepkit.data.stream import Stream
 from stepkit.plans.graph import Feed, GraphPlan
@@ -83,6 +84,11 @@ class XlaPlan(GraphPlan):
 
     def _guarded(self, traced: TracedStep) -> TracedStep:
         """The step with the checks that XLA would drop. Most need none, and so no second trace."""
+        with trying_speed_up("XLA"):
+            return self._with_checks(traced)
+        raise _HidesErrors(self.name, "stepkit cannot compile its checks into the step")
+
+    def _with_checks(self, traced: TracedStep) -> TracedStep:
         checked = [each for function in traced.functions for each in checked_ops(function.graph)]
         if hidden := next((op.type for op, is_reachable in checked if not is_reachable), None):
             raise _HidesErrors(self.name, f"XLA would hide errors of {hidden} in a tf.function; drop that decorator")

@@ -12,6 +12,7 @@ import tensorflow as tf
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.compat import tf_graphs
+from stepkit.compat.versions import trying_speed_up
 from stepkit.plans.compiled import CannotCompile, FusedPlan, XlaPlan
 from stepkit.plans.graph import GraphPlan
 
@@ -55,7 +56,10 @@ class _Trial:
 
 def choose(graph: GraphPlan, steps: int, seconds: float, is_cut_short: Callable[[], bool]) -> Choice:
     """The plan for a run of that many steps or seconds, whichever ends first. `graph` has not run yet."""
-    if obstacle := _obstacle(graph, steps):
+    obstacle: str | None = "stepkit cannot tell what a trial would repeat"
+    with trying_speed_up("XLA"):
+        obstacle = _obstacle(graph, steps)
+    if obstacle:
         return Choice(graph, obstacle)
     real, totals, undo = graph.stream, graph.task.sums.totals, graph.first_trace().snapshot()
     graph.stream = real.stand_in()

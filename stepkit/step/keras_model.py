@@ -21,7 +21,7 @@ from stepkit.step.state.walk import is_container, walk
 
 def is_keras_model(value: Any) -> bool:
     """Of any generation of Keras. One that has `optimizers` is a plain step, which merely inherits from a model."""
-    return not hasattr(value, "optimizers") and (isinstance(value, keras.Model) or _is_of_keras_2(value))
+    return not hasattr(value, "optimizers") and (isinstance(value, keras.Model) or keras_training.is_of_keras_2(value))
 
 
 def require_trainable_model(model: Any) -> None:
@@ -30,7 +30,7 @@ def require_trainable_model(model: Any) -> None:
             f"Keras runs on {keras.backend.backend()}, and stepkit on TensorFlow. Set KERAS_BACKEND=tensorflow before "
             "Keras is imported."
         )
-    if _is_of_keras_2(model):
+    if keras_training.is_of_keras_2(model):
         raise StepkitError(
             f"{type(model).__name__} is a tf_keras (Keras 2) model, and stepkit takes Keras 3. Build it with "
             "`import keras`, and unset TF_USE_LEGACY_KERAS."
@@ -177,8 +177,3 @@ def _overrides(model: keras.Model, name: str) -> bool:
 
 def _own_method(model: keras.Model, name: str) -> Any:
     return getattr(model, name) if callable(getattr(type(model), name, None)) else None
-
-
-def _is_of_keras_2(value: Any) -> bool:
-    old = ("tf_keras.", "tensorflow.python.keras.")
-    return hasattr(value, "fit") and any(each.__module__.startswith(old) for each in type(value).__mro__)
