@@ -62,8 +62,6 @@ def _rule_for(optimizer: keras.Optimizer) -> Rule | None:
     """A subclass, a method that the user has replaced, or a setting such as amsgrad may compute something else."""
     rules = {keras.optimizers.Adam: _adam, keras.optimizers.AdamW: _adam, keras.optimizers.SGD: _sgd}
     make = rules.get(type(optimizer))
-        type(optimizer)
-    )
     is_plain = "update_step" not in vars(optimizer)
     return make(optimizer) if make and is_plain and not has_other_settings(optimizer, _SETTINGS) else None
 

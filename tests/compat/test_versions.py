@@ -1,4 +1,4 @@
-"""On a newer TensorFlow or Keras, no patch fails in silence. tests/e2e/test_versions.py renames their private names."""
+"""On a newer TensorFlow or Keras, no patch fails in silence. tests/e2e/test_other_versions.py renames names."""
 
 import re
 import tomllib
