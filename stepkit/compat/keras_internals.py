@@ -30,7 +30,7 @@ def is_layer_graph(layer: Any) -> bool:
 def bookkeeping_attributes() -> frozenset[str]:
     """The private attributes that Keras gives any model, as opposed to those that its author does."""
     source = keras.Input([1], name="probe")
-    probes = (keras.Model(name="probe"), keras.Model(source, source, name="probe"))
+    probes = (keras.Model(name="probe"), keras.Model(source, keras.layers.Identity(name="same")(source), name="probe"))
     return frozenset(name for probe in probes for name in vars(probe) if name.startswith("_")) | {"_functional"}
 
 
