@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -28,6 +29,11 @@ def fit(step, data, **arguments):
     """Trains a recipe that is made on the spot."""
     parts = {name: arguments.pop(name) for name in ("config", "eval_data", "hooks", "loggers") if name in arguments}
     return stepkit.train(stepkit.Recipe(step=step, data=data, **parts), **arguments)
+
+
+def require_multi_optimizer():
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip(f"Keras {keras.__version__} has no MultiOptimizer")
 
 
 def state_of(step):

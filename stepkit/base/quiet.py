@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _STDERR = 2
-_RECORD_START = re.compile(r"^(?=[IWEF]\d{4} |WARNING: All log messages before absl)", re.MULTILINE)
-_ROUTINE = re.compile(r"I\d{4} |WARNING: All log messages before absl")
+_DATE = r"\d{4}-\d\d-\d\d [\d:.]+: "  # In an older TensorFlow, some lines begin so.
+_RECORD_START = re.compile(rf"^(?=[IWEF]\d{{4}} |{_DATE}[IWEF] |WARNING: All log messages before absl)", re.MULTILINE)
+_ROUTINE = re.compile(
+    rf"I\d{{4}} |{_DATE}I |WARNING: All log messages before absl|.*(Unable to register cu|placer already registered)"
+)
 _NO_GPU = re.compile("cuInit|Could not find cuda drivers|Cannot dlopen some GPU libraries|TF-TRT")
 
 

@@ -5,12 +5,12 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from stepkit.base.recipe import Recipe, make_part
 from stepkit.compat import patches
+from stepkit.compat.global_rng import set_random_seed
 from stepkit.data.batches import components, fingerprint, on_host, spec_of
 from stepkit.data.sources.opening import is_single_use
 from stepkit.data.specs import Specs
@@ -41,7 +41,7 @@ class Survey:
         gc.collect()  # An iterator that lives on keeps the lock of a half-filled cache.
 
     def _read(self, recipe: Recipe, part: str) -> None:
-        keras.utils.set_random_seed(recipe.options.seed)
+        set_random_seed(recipe.options.seed)
         source = make_part(recipe, part)
         stream = Stream(source, recipe.options.seed, for_training=part == "data")
         self.length, total = stream.current.length, stream.current.examples

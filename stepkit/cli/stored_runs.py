@@ -77,12 +77,11 @@ def opened(asked: RunFlags) -> Iterator["Loaded"]:
 
 def data_of(loaded: "Loaded", part: str, flags: Sequence[str], *, needs_labels: bool) -> tuple[Any, list[str]]:
     """The recipe's data under those flags, and the names of its files if it is a folder of images."""
-    import keras
-
+    from stepkit.compat.global_rng import set_random_seed
     from stepkit.inference.recipe_data import recipe_data
 
     config = config_with(loaded, flags)
-    keras.utils.set_random_seed(loaded.seed)
+    set_random_seed(loaded.seed)
     return recipe_data(loaded.recipe, part, config, needs_labels=needs_labels)
 
 

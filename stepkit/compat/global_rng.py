@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import keras
 import numpy as np
 
 from stepkit.base.borrowing import borrowing
@@ -61,6 +62,11 @@ class IsolatedRng:
         np.random.set_state(self._numpy)
         self._python, self._numpy = outer
         self._tensorflow = tf_runtime.swap_global_randomness(self._tensorflow)
+
+
+def set_random_seed(seed: int) -> None:
+    keras.utils.set_random_seed(seed)
+    tf_runtime.swap_keras_generator(None)  # An older Keras keeps drawing from the one that it has.
 
 
 def seed_globals(*source: int | str) -> None:

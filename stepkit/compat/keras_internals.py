@@ -35,7 +35,7 @@ def bookkeeping_attributes() -> frozenset[str]:
 
 
 def knows_variable(optimizer: Any, variable: Any) -> bool:
-    return optimizer._var_key(variable) in optimizer._trainable_variables_indices
+    return optimizer._var_key(variable) in _knowing(optimizer)._trainable_variables_indices
 
 
 def learning_rate_source(optimizer: Any) -> Any:
@@ -44,7 +44,13 @@ def learning_rate_source(optimizer: Any) -> Any:
 
 
 def trained_variables(optimizer: Any) -> list[Any]:
-    return list(optimizer._trainable_variables)
+    return list(_knowing(optimizer)._trainable_variables)
+
+
+def _knowing(optimizer: Any) -> Any:
+    """The `LossScaleOptimizer` of an older Keras keeps no list of its variables."""
+    is_wrapper = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if is_wrapper and not optimizer._trainable_variables else optimizer
 
 
 def slots_of(optimizer: Any, variable: Any) -> list[tf.Variable]:

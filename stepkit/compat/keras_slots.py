@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from stepkit.compat.keras_internals import trained_variables
+
 SCALARS = ("iteration", "learning_rate")
 
 _BOOKKEEPING = ("_variables", "_trainable_variables", "_trainable_variables_indices")
@@ -22,7 +24,7 @@ class Purpose(NamedTuple):
 
 def purposes(optimizer: Any, *, with_inner: bool) -> Iterator[tuple[Any, Purpose]]:
     """Each variable of the optimizer. `with_inner` adds those that it lists on behalf of other optimizers."""
-    trained = optimizer._trainable_variables
+    trained = trained_variables(optimizer)
     places = _places(optimizer)
     names = _Names(trained)
     listed = {id(each): each for each in (*optimizer._variables, *(optimizer.variables if with_inner else ()))}
@@ -74,7 +76,7 @@ class _Names:
 
 def _places(optimizer: Any) -> dict[int, tuple[Any, Purpose]]:
     """By the attribute that holds it: a list with an item for each trained variable, or a dict keyed by them."""
-    trained = optimizer._trainable_variables
+    trained = trained_variables(optimizer)
     indices = {key: index for index, each in enumerate(trained) for key in _keys_for(optimizer, index, each)}
     found: dict[int, tuple[Any, Purpose]] = {}
 

@@ -12,6 +12,7 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 
 from stepkit.base.borrowing import patched
+from stepkit.compat.versions import minor_version
 
 _this_thread = threading.local()
 _keras_scale, _keras_unscale = loss.scale_loss_for_distribution, loss.unscale_loss_for_distribution
@@ -79,6 +80,16 @@ def dense_arrays_in(adapter: Any) -> tuple[Any, int] | None:
         return None
     arrays = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
     return keras.tree.lists_to_tuples(arrays), adapter._batch_size
+
+
+def index_at_batch_end(first: int, stride: int) -> int:
+    """What `fit` tells callbacks after a call of `stride` steps."""
+    return first + stride - 1 if minor_version(keras) >= (3, 11) else first
+
+
+def traces_first_batch_exactly(model: keras.Model) -> bool:
+    """Otherwise `fit` traces for any number of rows."""
+    return minor_version(keras) >= (3, 16) and model.steps_per_execution == 1
 
 
 def restored_epoch(model: Any) -> int | None:

@@ -23,10 +23,11 @@ class UnsupportedVersion(StepkitError):
         self.problem = problem
 
 
-def is_untested() -> bool:
-    def minor_version(module: Any) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", module.__version__)[:2]))
+def minor_version(module: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", module.__version__)[:2]))
 
+
+def is_untested() -> bool:
     return any(minor_version(module) > newest for module, newest in NEWEST_TESTED.items())
 
 

@@ -96,10 +96,11 @@ class ModelStep:
         return self.model.predict_step(batch)
 
     def _weighing_outputs(self, task: str, batch: Any) -> AbstractContextManager[None]:
-        """`fit` traces only its first batch size exactly, so in each output's loss any other counts as one example."""
+        """`fit` knows at most its first batch size, so in each output's loss any other counts as one example."""
         weight = rows = row_count(batch)
         if task in self.first_rows and replica_count() == 1 and not self.model.run_eagerly:
-            weight = tf.where(tf.equal(rows, self.first_rows[task]) & (self.model.steps_per_execution == 1), rows, 1)
+            is_exact = tf.equal(rows, self.first_rows[task]) & keras_training.traces_first_batch_exactly(self.model)
+            weight = tf.where(is_exact, rows, 1)
         return keras_training.weighing_output_losses(self.model, weight)
 
     @contextmanager

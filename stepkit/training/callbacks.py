@@ -95,7 +95,8 @@ class KerasCallbacks(Listener):
     def on_batch_end(self, task: str, index: int) -> None:
         plan = next(each for each in self._runner.plans if each.task.name == task)
         logs = _logs(plan.task.sums.read() if self._runner.record.is_compiled_model else plan.task.read())
-        self._call_for_batch(task, _BATCH_METHODS[task][1], index + (self.batch_stride(task) or 1) - 1, logs)
+        last = keras_training.index_at_batch_end(index, self.batch_stride(task) or 1)
+        self._call_for_batch(task, _BATCH_METHODS[task][1], last, logs)
 
     def cuts_short(self, task: str, *, pass_has_ended: bool) -> bool:
         return bool(self._model.stop_training if task == "train" else self._model.stop_evaluating)

@@ -15,6 +15,7 @@ from tensorflow.python.framework import config
 from tensorflow.python.ops import custom_gradient, gen_nn_ops
 
 import stepkit
+from stepkit.compat.global_rng import set_random_seed
 
 
 def draws():
@@ -23,9 +24,9 @@ def draws():
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_callers_generators_go_on_where_they_were(fails):
-    keras.utils.set_random_seed(7)
+    set_random_seed(7)
     right = draws(), draws()
-    keras.utils.set_random_seed(7)
+    set_random_seed(7)
     first = draws()
     try:
         fit(Line, [floats(np.nan if fails else 1)])

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras.optimizers import SGD, LossScaleOptimizer
-from steps import assert_same_run, fit, floats, trained
+from steps import assert_same_run, fit, floats, require_multi_optimizer, trained
 
 import stepkit
 
@@ -18,6 +18,7 @@ class Two(stepkit.TrainStep):
             layers.Dense(1, use_bias=False, kernel_initializer="zeros", name=name) for name in ("slow", "fast", "ice")
         )
         self.frozen.trainable = False
+        require_multi_optimizer()
         rates = keras.optimizers.OptimizerMap(SGD(1.0, **options), {"slow/.*": SGD(0.1)})
         self.optimizer = keras.optimizers.MultiOptimizer(rates)
 

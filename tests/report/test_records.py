@@ -173,3 +173,14 @@ E0000 00:00:3.0    1 other.cc:1] A real fault
 def test_a_gpu_that_fails_to_start_is_reported_only_where_there_is_one():
     assert without_noise(START_UP, gpu_expected=False) == "E0000 00:00:3.0    1 other.cc:1] A real fault\n"
     assert without_noise(START_UP, gpu_expected=True) == START_UP[START_UP.index("E0000") :]
+
+
+def test_the_start_up_lines_of_an_older_tensorflow_are_hidden_too():
+    fault = "2026-01-02 11:32:45.050789: E other.cc:1] A real fault\n"
+    lines = [
+        "2026-01-02 11:32:23.314751: I cpu_feature_guard.cc:210] This TensorFlow binary is optimized\nTo enable\n",
+        "2026-01-02 11:32:23.314751: E cuda_fft.cc:467] Unable to register cuFFT factory: Attempting to register\n",
+        fault,
+        "W0000 00:00:1.6   17 computation_placer.cc:177] computation placer already registered. Please check\n",
+    ]
+    assert without_noise("".join(lines), gpu_expected=True) == fault

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, optimizers
+from steps import require_multi_optimizer
 
 from stepkit import StepkitError, TrainStep
 from stepkit.base.selection import parse_selection
@@ -45,11 +46,13 @@ class Own(optimizers.Optimizer):
 
 def by_rank():
     """It lists its optimizers in the order that the variables call for them."""
+    require_multi_optimizer()
     inner = [optimizers.Adam(0.2), optimizers.Adam(0.01), optimizers.SGD(0.1, momentum=0.5)]
     return optimizers.MultiOptimizer(lambda variable: inner[len(variable.shape)])
 
 
 def by_pattern(turn=1):
+    require_multi_optimizer()
     rates = [(".*kernel", optimizers.Adam(0.2)), (".*bias", optimizers.Adam(0.01))]
     return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.Nadam(), dict(rates[::turn])))
 

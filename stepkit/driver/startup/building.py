@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from stepkit.compat.global_rng import set_random_seed
 from stepkit.step.origin import Origin, note_origin
 from stepkit.step.randomness import make_rng
 from stepkit.step.record import StepRecord, record_of
@@ -26,7 +26,7 @@ class BuildSettings:
 
 
 def seeded(make: Callable[[], Any], seed: int) -> Any:
-    keras.utils.set_random_seed(seed)
+    set_random_seed(seed)
     return make()
 
 
