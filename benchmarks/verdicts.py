@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 import stepkit
-from stepkit.bench.results import hardware
+from stepkit.benchmarking.results import hardware
 
 
 def silently() -> AbstractContextManager[object]:

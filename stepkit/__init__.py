@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from stepkit.base.errors import Diverged, RunFailed, StepkitError
     from stepkit.base.options import Options
     from stepkit.base.recipe import Recipe
-    from stepkit.base.run import Run
     from stepkit.data.endless import endless
     from stepkit.data.images.loader import images
     from stepkit.data.sources.arrays import Arrays
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from stepkit.inference.load import load
     from stepkit.inference.running import evaluate, predict
     from stepkit.optimize.minimize import minimize
+    from stepkit.report.run import Run
     from stepkit.step.logs.terms import Mean, Weighted
     from stepkit.step.state.averaging import averaged
     from stepkit.step.train_step import TrainStep
@@ -40,7 +40,7 @@ _HOMES = {
     "Options": "base.options",
     "OwnRows": "data.sources.own_rows",
     "Recipe": "base.recipe",
-    "Run": "base.run",
+    "Run": "report.run",
     "RunFailed": "base.errors",
     "StepkitError": "base.errors",
     "Stop": "base.epoch",

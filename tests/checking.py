@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from stepkit.check.examine import examine, examine_resume
-from stepkit.check.verdict import results_of
+from stepkit.checking.examine import examine, examine_resume
+from stepkit.checking.verdict import results_of
 from stepkit.children.setting import Setting
 
 

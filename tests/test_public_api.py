@@ -8,7 +8,7 @@ from processes import ROOT
 
 import stepkit
 from stepkit.base.recipe_files import shipped_recipes
-from stepkit.check.findings import CHECKS
+from stepkit.checking.findings import CHECKS
 from stepkit.cli import exits
 from stepkit.cli.main import COMMANDS, main
 

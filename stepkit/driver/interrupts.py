@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stepkit.base.run import Status
 from stepkit.base.signals import pause_signals
 from stepkit.distribute.coordinator import Coordinator
+from stepkit.report.run import Status
 
 
 class Request(NamedTuple):

@@ -8,7 +8,6 @@ import tensorflow as tf
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
-from stepkit.base.run import Run, Status
 from stepkit.base.spans import parse_duration
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.numerics import computing_with
@@ -24,6 +23,7 @@ from stepkit.driver.startup.changes import recorded_threads
 from stepkit.driver.startup.start import Start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
+from stepkit.report.run import Run, Status
 from stepkit.store.folder import glance_at_metadata
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from stepkit.base.epoch import Row
 from stepkit.base.errors import Diverged, RunFailed, StepkitError
 from stepkit.base.options import Options
-from stepkit.base.run import Status
 from stepkit.driver.progress import Progress
+from stepkit.report.run import Status
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.files import vacant_name, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder

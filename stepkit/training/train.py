@@ -8,9 +8,9 @@ from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.events import Listener
 from stepkit.base.options import override
 from stepkit.base.recipe import Parts, Recipe, make_part
-from stepkit.base.run import Run
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
+from stepkit.report.run import Run
 from stepkit.training.callbacks import KerasCallbacks
 
 

@@ -14,7 +14,7 @@ from racers.workloads import Workload
 from steps import assert_close_weights, facts, fit
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from stepkit.bench import rounds
+from stepkit.benchmarking import rounds
 from stepkit.cli.commands.bench_table import print_table
 
 RECIPE = """

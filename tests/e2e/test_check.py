@@ -8,10 +8,10 @@ from checking import checked, findings_in
 from processes import RECIPES, Command
 
 from stepkit.base.recipe_files import import_recipe
-from stepkit.check.checks.gpu import gpu_risks
-from stepkit.check.findings import CHECKS
-from stepkit.check.probe import Subject, probing
-from stepkit.check.survey import Survey
+from stepkit.checking.checks.gpu import gpu_risks
+from stepkit.checking.findings import CHECKS
+from stepkit.checking.probe import Subject, probing
+from stepkit.checking.survey import Survey
 
 # The check, the severity, and words of the message. Nothing else may be found.
 PLANTED = {

@@ -78,8 +78,8 @@ def main(arguments: Sequence[str]) -> int:
     asked, others = parse_command(Flags, arguments, fields, prog=_PROG, also=TRAIN_FLAGS)
     if not 0 < asked.rounds <= _MAX_ROUNDS or not 0 < asked.seconds <= _MAX_SECONDS:
         raise StepkitError(f"--rounds and --seconds must be above 0, and at most {_MAX_ROUNDS:,} and {_MAX_SECONDS:,}.")
-    from stepkit.bench.results import hardware, results_of
-    from stepkit.bench.rounds import measure
+    from stepkit.benchmarking.results import hardware, results_of
+    from stepkit.benchmarking.rounds import measure
     from stepkit.cli.commands.bench_table import print_table, telling
     from stepkit.driver.startup.changes import versions
 
@@ -142,7 +142,7 @@ def _flags(result: dict[str, Any], asked: Flags, fields: list[str]) -> list[str]
 
 
 def _profile(setting: Any, seconds: float, folder: Path) -> None:
-    from stepkit.bench.timing import write_profile
+    from stepkit.benchmarking.timing import write_profile
     from stepkit.children.child import Child, ChildFailed
 
     with closing(Child(write_profile, setting, seconds, folder.absolute())) as child:

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
         recipe = import_recipe(source)
     asked, others = parse_command(Flags, arguments, field_names(recipe.config), prog=_PROG, also=TRAIN_FLAGS)
     changes, config = parse_flags(others, recipe.options, recipe.config, prog=_PROG, description="")
-    from stepkit.check.verdict import check
+    from stepkit.checking.verdict import check
     from stepkit.children.setting import Setting
     from stepkit.store.config import as_json
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.check.findings import Finding, fault, some_of
+from stepkit.checking.findings import Finding, fault, some_of
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws

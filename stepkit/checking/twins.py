@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.check.draws import Pattern, TamedDraws
-from stepkit.check.probe import Probe, changed_keys, values_of
-from stepkit.check.spy import Spy
+from stepkit.checking.draws import Pattern, TamedDraws
+from stepkit.checking.probe import Probe, changed_keys, values_of
+from stepkit.checking.spy import Spy
 from stepkit.step.state.inventory import Key, replica_parts, rolled_back
 
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 5e-2

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from stepkit.check.checks.frozen import contents_of
-from stepkit.check.checks.resume import attributes_that_differ
-from stepkit.check.findings import Finding, fault, some_of, warning
-from stepkit.check.probe import Subject, probing
+from stepkit.checking.checks.frozen import contents_of
+from stepkit.checking.checks.resume import attributes_that_differ
+from stepkit.checking.findings import Finding, fault, some_of, warning
+from stepkit.checking.probe import Subject, probing
 from stepkit.step.state.settings import Settings
 
 _OPEN_ENDED_EPOCHS = 10  # For a recipe that leaves its length to the command line.

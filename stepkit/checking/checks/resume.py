@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepkit.base.recipe import Recipe
-from stepkit.check.findings import Finding, fault, some_of
-from stepkit.check.probe import Probe, are_same, unsaved
+from stepkit.checking.findings import Finding, fault, some_of
+from stepkit.checking.probe import Probe, are_same, unsaved
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
 from stepkit.plans.audit import changed_tables, raw_draws

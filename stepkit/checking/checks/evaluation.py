@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from stepkit.check.findings import Finding, fault, some_of, warning
-from stepkit.check.probe import Probe, changed_keys, values_of
-from stepkit.check.survey import Survey
+from stepkit.checking.findings import Finding, fault, some_of, warning
+from stepkit.checking.probe import Probe, changed_keys, values_of
+from stepkit.checking.survey import Survey
 from stepkit.plans.graph import GraphPlan
 from stepkit.step.state.inventory import rolled_back
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from stepkit.base.errors import Diverged, StepkitError
 from stepkit.base.log import logger
 from stepkit.base.recipe import Recipe, make_part
-from stepkit.check.checks import evaluation, gpu, replicas, resume, retracing
-from stepkit.check.checks.finite import non_finite_values
-from stepkit.check.checks.frozen import frozen_values
-from stepkit.check.checks.learning import Learning
-from stepkit.check.checks.stages import Stages
-from stepkit.check.findings import Finding, fault, in_words, warning
-from stepkit.check.probe import Probe, Subject, probing
-from stepkit.check.survey import Survey
+from stepkit.checking.checks import evaluation, gpu, replicas, resume, retracing
+from stepkit.checking.checks.finite import non_finite_values
+from stepkit.checking.checks.frozen import frozen_values
+from stepkit.checking.checks.learning import Learning
+from stepkit.checking.checks.stages import Stages
+from stepkit.checking.findings import Finding, fault, in_words, warning
+from stepkit.checking.probe import Probe, Subject, probing
+from stepkit.checking.survey import Survey
 from stepkit.children.setting import Setting
 from stepkit.step.state.inventory import Key
 

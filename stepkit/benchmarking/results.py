@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.bench.rounds import Measured
+from stepkit.benchmarking.rounds import Measured
 from stepkit.distribute.devices import core_count
 
 Result = dict[str, Any]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.check.findings import Finding, fault, in_words, some_of, warning
-from stepkit.check.probe import Probe, are_same
-from stepkit.check.survey import Survey
-from stepkit.check.twins import Mismatch, Quantity, Twins
+from stepkit.checking.findings import Finding, fault, in_words, some_of, warning
+from stepkit.checking.probe import Probe, are_same
+from stepkit.checking.survey import Survey
+from stepkit.checking.twins import Mismatch, Quantity, Twins
 from stepkit.distribute.replicas import row_count, rows_of
 from stepkit.step.state.inventory import replica_parts, rolled_back
 

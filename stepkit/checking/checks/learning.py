@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from stepkit.check.findings import Finding, fault, some_of, warning
-from stepkit.check.probe import Probe, changed_keys, values_of
-from stepkit.check.spy import Spy
+from stepkit.checking.findings import Finding, fault, some_of, warning
+from stepkit.checking.probe import Probe, changed_keys, values_of
+from stepkit.checking.spy import Spy
 from stepkit.compat import keras_internals
 from stepkit.optimize.updates import layers_in_module
 from stepkit.step.state.inventory import Key, backing

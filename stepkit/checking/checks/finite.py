@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.check.findings import Finding, fault, last_place, some_of
-from stepkit.check.probe import Probe, values_of
-from stepkit.check.survey import Survey
+from stepkit.checking.findings import Finding, fault, last_place, some_of
+from stepkit.checking.probe import Probe, values_of
+from stepkit.checking.survey import Survey
 from stepkit.compat import tf_graphs
 from stepkit.data.batches import as_tensors, components
 from stepkit.plans.graph import GraphPlan

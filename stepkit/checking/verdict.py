@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError
-from stepkit.check.examine import Examination, examine, examine_resume
-from stepkit.check.findings import CHECKS, fault
+from stepkit.checking.examine import Examination, examine, examine_resume
+from stepkit.checking.findings import CHECKS, fault
 from stepkit.children.child import Child, ChildFailed, Report
 from stepkit.children.setting import Setting
 from stepkit.distribute import devices

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from stepkit.check.findings import Finding, fault
-from stepkit.check.probe import Probe, Subject
-from stepkit.check.survey import Survey
+from stepkit.checking.findings import Finding, fault
+from stepkit.checking.probe import Probe, Subject
+from stepkit.checking.survey import Survey
 from stepkit.compat import patches, tf_graphs
 from stepkit.step.state.inventory import rolled_back
 

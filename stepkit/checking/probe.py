@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from stepkit.base.options import Options
 from stepkit.base.recipe import Recipe
-from stepkit.check.survey import Survey
+from stepkit.checking.survey import Survey
 from stepkit.data.batches import StackedFeed
 from stepkit.data.stream import Stream
 from stepkit.driver.running import open_job

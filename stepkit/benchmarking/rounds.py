@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from stepkit.bench.timing import Ready, Timing, time_setting
+from stepkit.benchmarking.timing import Ready, Timing, time_setting
 from stepkit.children.child import Child, ChildFailed
 from stepkit.children.setting import Setting
 
