@@ -31,6 +31,9 @@ class Job:
     def is_saved(self) -> bool:
         return self.options.run_dir is not None
 
+    def wants_samples(self) -> bool:
+        return self.is_saved or self.coordinator.from_chief("the samples", self.reporter.display.draws)
+
     def wants_activity(self) -> bool:
         """To show metrics, every worker must take part in reading them."""
         return self.coordinator.from_chief("the display", self.reporter.display.wants_activity())

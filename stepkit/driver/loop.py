@@ -138,7 +138,7 @@ class Loop:
             self.progress.stop_reason = self.progress.stop_reason or self._best.stop_reason()
 
     def _write_samples(self) -> None:
-        if self.job.is_saved and self.runner.record.samples is not None:
+        if self.runner.record.samples is not None and self.job.wants_samples():
             samples = self.runner.samples()  # On every worker, since it may build a model or read a metric.
-            if self.job.reporter.records is not None:
-                self.job.reporter.records.pictures(grids_of(samples), self.progress.iteration)
+            if self.job.coordinator.is_chief:
+                self.job.reporter.pictures(grids_of(samples), self.progress.iteration)

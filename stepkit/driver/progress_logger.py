@@ -51,7 +51,9 @@ class ProgressLogger:
         seconds = left / steps_per_second if left is not None and steps_per_second else None
         values = self._runner.training.task.read()
         title = self._epoch_title(progress.epochs + 1)
-        self._reporter.display.activity(Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values))
+        share = None if left is None else progress.iteration / max(1, progress.iteration + left)
+        activity = Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values, share)
+        self._reporter.display.activity(activity)
 
     def log_point(self, values: Values) -> None:
         self._reporter.point(

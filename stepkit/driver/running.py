@@ -100,6 +100,7 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
     # A run that awaits an evaluation has not reported its last step.
     kept_through = progress.iteration - (progress.epoch_is_trained or lacks_its_ending)
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
+    job.reporter.show_earlier(history, kept_through)
     loop = Loop(job, started.runner, progress, history, started.startup_state)
     loop.progress_logger.summary(started.metadata, started.why_this_plan, job.run_dir)
     for sentence in started.restored:

@@ -1,12 +1,13 @@
-"""What a run shows as it goes: plain lines here, for a file, a pipe or a notebook."""
+"""What a run shows as it goes: plain lines here, for a file or a pipe."""
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
+from stepkit.base.epoch import Row
 from stepkit.report import text
 
 
@@ -18,6 +19,7 @@ class Activity:
     steps_per_second: float | None = None
     seconds_left: float | None = None
     values: Mapping[str, float] = field(default_factory=dict)
+    share_of_run: float | None = None
 
     def figures(self) -> str:
         figures = [f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"]
@@ -30,6 +32,7 @@ class Activity:
 
 class PlainDisplay:
     seconds_between_activity = 15.0
+    draws = False  # Whether it shows curves and pictures.
 
     def __init__(self) -> None:
         self._last_shown = time.monotonic()
@@ -47,6 +50,15 @@ class PlainDisplay:
 
     def result(self, title: str, values: Mapping[str, float], note: str) -> None:
         self.line("  ".join(filter(None, [title, text.joined(values), note])))
+
+    def earlier(self, rows: Iterable[Row]) -> None:
+        """The points of a run's earlier starts."""
+
+    def plot(self, values: Mapping[str, float], iteration: int) -> None:
+        pass
+
+    def pictures(self, pngs: Mapping[str, bytes]) -> None:
+        pass
 
     def line(self, line: str) -> None:
         _print(line, sys.stdout)

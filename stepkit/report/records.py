@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
+from PIL import Image
+
+from stepkit.base.epoch import Values
 from stepkit.report.grids import Grid
 from stepkit.report.log_file import append_log, rewind_log
-from stepkit.report.tensorboard import Events
+from stepkit.report.tensorboard import Events, stored_scalars
 from stepkit.store.files import replace_file, writing_to
 from stepkit.store.folder import RunFolder
+
+_PICTURE = re.compile(r"(.*)-(\d{9,})\.png")
 
 
 class Records:
@@ -27,6 +34,21 @@ class Records:
     def pictures(self, grids: Mapping[str, Grid], iteration: int) -> None:
         self._folder.write(lambda here: _write_pictures(here, grids, iteration), "samples")
         self._folder.write(lambda here: self._events.images(here, grids, iteration), "tensorboard")
+
+    def earlier_points(self) -> dict[int, Values]:
+        """By step. Only the events have those that were logged within an epoch."""
+        return stored_scalars(self._folder.usable_path() / "tensorboard")
+
+    def latest_pictures(self, iteration: int) -> dict[str, bytes]:
+        """Those of the last step that has any, up to this one."""
+        paths = sorted(self._folder.usable_path().glob("samples/*.png"))
+        found = [(int(match[2]), unquote(match[1]), path) for path in paths if (match := _PICTURE.fullmatch(path.name))]
+        latest, pngs = max((step for step, _, _ in found if step <= iteration), default=None), {}
+        for name, path in ((name, path) for step, name, path in found if step == latest):
+            with suppress(OSError), Image.open(path) as image:  # A damaged picture must not keep a run from going on.
+                image.load()
+                pngs[name] = path.read_bytes()
+        return pngs
 
     def close(self) -> None:
         with writing_to(self._folder.path):

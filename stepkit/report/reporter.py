@@ -1,17 +1,20 @@
 """Sends what a run has to say to the display, the records and the user's loggers."""
 
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from stepkit.base.epoch import Logger, Values
+from stepkit.base.epoch import Logger, Row, Values
 from stepkit.base.errors import RunFailed
 from stepkit.base.log import sending_messages_to
 from stepkit.report import text
 from stepkit.report.display import Activity, PlainDisplay, QuietDisplay, SilentDisplay
+from stepkit.report.grids import Grid
+from stepkit.report.kernel import is_notebook
 from stepkit.report.log_file import stamped
+from stepkit.report.notebook import NotebookDisplay
 from stepkit.report.records import Records
-from stepkit.report.terminal import open_display
+from stepkit.report.terminal import open_terminal
 from stepkit.store.folder import RunFolder
 
 
@@ -32,6 +35,13 @@ class Reporter(logging.Handler):
             self.records = Records(folder, kept_through)
             self.records.log("".join(early))
 
+    def show_earlier(self, history: list[Row], iteration: int) -> None:
+        """What the run had logged and drawn by that step, in its earlier starts."""
+        if self.display.draws and self.records is not None and iteration:
+            points = self.records.earlier_points() | {row["iteration"]: row for row in history}
+            self.display.earlier({**points[step], "iteration": step} for step in sorted(points))
+            self.display.pictures(self.records.latest_pictures(iteration))
+
     def summary(self, rows: list[tuple[str, str]]) -> None:
         rows = [(text.printable(label), text.printable(value)) for label, value in rows]
         self.display.summary(rows)
@@ -39,12 +49,18 @@ class Reporter(logging.Handler):
             self._log(f"{label}: {value}")
 
     def point(self, title: str, values: Values, iteration: int, note: str, unshown: Container[str]) -> None:
+        self.display.plot(values, iteration)
         self.display.result(title, {name: value for name, value in values.items() if name not in unshown}, note)
         self._log("  ".join(filter(None, [title, text.joined(values), note])))
         if self.records is not None:
             self.records.scalars(values, iteration)
         for logger in self._loggers:
             logger(dict(values), iteration)
+
+    def pictures(self, grids: Mapping[str, Grid], iteration: int) -> None:
+        if self.records is not None:
+            self.records.pictures(grids, iteration)
+        self.display.pictures({name: grid.png for name, grid in grids.items()})
 
     @contextmanager
     def logging_failure(self) -> Iterator[None]:
@@ -78,9 +94,7 @@ class Reporter(logging.Handler):
 
 @contextmanager
 def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool, verbose: int = 1) -> Iterator[Reporter]:
-    """`verbose` is as in Keras: 0 shows only warnings, and 2 no progress bar."""
-    display = open_display(debugging=debugging or verbose == 2) if verbose else QuietDisplay()
-    reporter = Reporter(display, loggers) if is_chief else Reporter(SilentDisplay(), ())
+    reporter = Reporter(_open_display(verbose, debugging), loggers) if is_chief else Reporter(SilentDisplay(), ())
     try:
         with sending_messages_to(reporter):
             yield reporter
@@ -89,3 +103,10 @@ def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool, ver
         if reporter.records is not None:
             with suppress(RunFailed):  # Every event was flushed, or its failure raised, as it was written.
                 reporter.records.close()
+
+
+def _open_display(verbose: int, debugging: bool) -> PlainDisplay:
+    """`verbose` is as in Keras: 0 shows only warnings, and 2 plain lines."""
+    if verbose in (0, 2):
+        return PlainDisplay() if verbose else QuietDisplay()
+    return NotebookDisplay() if is_notebook() else open_terminal(debugging=debugging)

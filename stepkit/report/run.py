@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stepkit.base.epoch import Row
+from stepkit.report.html import markup
+from stepkit.report.html.curves import Curves
+from stepkit.store.folder import glance_at_metadata
 
 Status = Literal["finished", "stopped", "paused", "interrupted"]
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run as `train` left it.
+    """A run as `train` left it. In a notebook it displays as its summary and its curves.
 
     Attributes:
         step: The trained step, with its models and optimizers.
@@ -30,3 +33,11 @@ class Run:
     dir: Path | None
     status: Status
     history: list[Row] = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        metadata = glance_at_metadata(self.dir)
+        facts = [("status", self.status), ("epochs", f"{self.history[-1]['epoch'] if self.history else 0:,}")]
+        facts += [(name, str(metadata[name])) for name in ("devices", "plan", "precision") if name in metadata]
+        facts += [("folder", "none" if self.dir is None else str(self.dir))]
+        title = markup.block(markup.span(type(self.step).__name__, markup.BOLD))
+        return markup.page(title, markup.facts(facts), Curves(self.history).html())

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from stepkit.base.epoch import Values
 from stepkit.report.grids import Grid
 from stepkit.store.files import replace_file
 
 _Event, _Summary, _SessionLog = tf.compat.v1.Event, tf.compat.v1.Summary, tf.compat.v1.SessionLog
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.stepkit")
+_BUFFER_BYTES = 2**18  # Its default, which TensorFlow announces unless it is given.
 
 
 class Events:
@@ -64,6 +66,21 @@ class Events:
         self._writer.write(_Event(wall_time=time.time(), **fields).SerializeToString())
 
 
+def stored_scalars(folder: Path) -> dict[int, Values]:
+    """By step."""
+    points: dict[int, Values] = {}
+    for _, path in sorted(_stamped_files(folder).items()):
+        for event in map(_Event.FromString, _records(path) if path.is_file() else ()):
+            if scalars := {each.tag: each.simple_value for each in event.summary.value if not each.HasField("image")}:
+                points[event.step] = scalars
+    return points
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    with suppress(tf.errors.DataLossError):  # A last record that a kill cut short.
+        yield from tf.data.TFRecordDataset(str(path), buffer_size=_BUFFER_BYTES).as_numpy_iterator()
+
+
 def _stamped_files(folder: Path) -> dict[int, Path]:
     return {int(match[1]): path for path in folder.iterdir() if (match := _NAME.fullmatch(path.name))}
 
@@ -77,13 +94,12 @@ def _rewind(path: Path, iteration: int) -> bool:
         return False
     framing = 16  # Each record's length and two checksums.
     size, has_points = 0, False
-    with suppress(tf.errors.DataLossError):  # A last record that a kill cut short.
-        for record in tf.data.TFRecordDataset(str(path)).as_numpy_iterator():
-            event = _Event.FromString(record)
-            if event.step > iteration:
-                break
-            size += len(record) + framing
-            has_points |= event.HasField("summary")
+    for record in _records(path):
+        event = _Event.FromString(record)
+        if event.step > iteration:
+            break
+        size += len(record) + framing
+        has_points |= event.HasField("summary")
     if size < path.stat().st_size:
         with path.open("rb") as file:
             replace_file(path, file.read(size))  # Truncating it would reach through a link.

@@ -15,8 +15,8 @@ from stepkit.report import text
 from stepkit.report.display import Activity, PlainDisplay, Unfailing
 
 
-def open_display(*, debugging: bool) -> PlainDisplay:
-    """A live display would draw over a debugger's prompt, and needs widgets in a notebook."""
+def open_terminal(*, debugging: bool) -> PlainDisplay:
+    """A live display would draw over a debugger's prompt."""
     console = Console(file=cast(TextIO, Unfailing(sys.stdout)), highlight=False)
     is_live = sys.stdout.isatty() and console.is_interactive and not console.is_jupyter
     return TerminalDisplay(console) if is_live and not debugging else PlainDisplay()
