@@ -1,6 +1,7 @@
 """Write the training step once, and stepkit runs it."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,6 +9,8 @@ if TYPE_CHECKING:
     from stepkit.base.errors import Diverged, RunFailed, StepkitError
     from stepkit.base.options import Options
     from stepkit.base.recipe import Recipe
+    from stepkit.benchmarking.bench import bench
+    from stepkit.checking.check import check
     from stepkit.data.endless import endless
     from stepkit.data.images.loader import images
     from stepkit.data.sources.arrays import Arrays
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
     "StepkitError", "Stop", "TrainStep", "Weighted",
-    "averaged", "endless", "evaluate", "fit", "gather", "images", "load", "minimize", "predict", "share", "train",
+    "averaged", "bench", "check", "endless", "evaluate", "fit", "gather", "images", "load", "minimize", "predict",
+    "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -47,6 +51,8 @@ _HOMES = {
     "TrainStep": "step.train_step",
     "Weighted": "step.logs.terms",
     "averaged": "step.state.averaging",
+    "bench": "benchmarking.bench",
+    "check": "checking.check",
     "endless": "data.endless",
     "evaluate": "inference.running",
     "fit": "training.fit",
@@ -69,5 +75,10 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'stepkit' has no attribute '{name}'")
-        value = globals()[name] = getattr(importlib.import_module(f"stepkit.{_HOMES[name]}"), name)
+        from contextlib import nullcontext
+
+        from stepkit.base.quiet import quiet_start
+
+        with nullcontext() if "tensorflow" in sys.modules else quiet_start():
+            value = globals()[name] = getattr(importlib.import_module(f"stepkit.{_HOMES[name]}"), name)
         return value

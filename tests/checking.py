@@ -4,12 +4,12 @@ from pathlib import Path
 
 from stepkit.checking.examine import examine, examine_resume
 from stepkit.checking.verdict import results_of
-from stepkit.children.setting import Setting
+from stepkit.children.setting import RecipeFile, Setting
 
 
 def checked(source, config=None):
     """In this process, which saves seconds. The recipe is imported anew for the resume all the same."""
-    setting = Setting(source, {}, config)
+    setting = Setting(RecipeFile(source, config), {})
     *_, found = examine(setting, Path("scratch").absolute())
     if found.unbroken is not None:
         *_, found = examine_resume(setting, found)

@@ -30,6 +30,11 @@ SIGNATURES = {
     "TrainStep": "()",
     "Weighted": "(values, weights)",
     "averaged": "(step)",
+    "bench": (
+        "(recipe, *, plan=None, devices=None, precision=None, threads=None, batch_size=None, rounds=5, seconds=1.0, "
+        "profile=None, **options)"
+    ),
+    "check": "(recipe, **options)",
     "endless": "(source, seed)",
     "evaluate": "(step, data, steps=None)",
     "fit": (

@@ -1,1 +1,1 @@
-"""`stepkit bench`: `timing` measures one setting, `rounds` runs all in turns, and `results` compares them."""
+"""`bench`: `timing` measures one setting, `rounds` runs all in turns, and `results` compares them."""

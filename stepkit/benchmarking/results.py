@@ -15,8 +15,8 @@ from stepkit.distribute.devices import core_count
 Result = dict[str, Any]
 
 
-def results_of(measured: list[Measured]) -> list[Result]:
-    results = list(map(_result, measured))
+def results_of(measured: list[Measured], own_batch_size: Any) -> list[Result]:
+    results = [_result(each, own_batch_size) for each in measured]
     for each, result in zip(measured, results, strict=True):
         fewer = [other for other in measured if _differs_by_fewer_devices(other, each)]
         if base := min(fewer, key=_replicas, default=None):
@@ -33,10 +33,10 @@ def hardware() -> dict[str, Any]:
     return {"cpu": model[1] if model else platform.machine(), "cores": core_count(), "gpus": gpus}
 
 
-def _result(measured: Measured) -> Result:
+def _result(measured: Measured, own_batch_size: Any) -> Result:
     setting, ready, timings = measured.setting, measured.ready, measured.timings
     result = {name: setting.options.get(name) for name in ("plan", "devices", "precision", "threads")}
-    result |= {"batch_size": setting.config.get("batch_size") if isinstance(setting.config, dict) else None}
+    result |= {"batch_size": setting.batch_size or own_batch_size}
     result |= {"error": measured.error, "heat": measured.group}
     if measured.error is not None or ready is None:
         return result
@@ -62,7 +62,8 @@ def _replicas(measured: Measured) -> int:
 
 def _differs_by_fewer_devices(one: Measured, other: Measured) -> bool:
     first, second = ({**each.setting.options, "devices": None} for each in (one, other))
-    return first == second and one.setting.config == other.setting.config and 0 < _replicas(one) < _replicas(other)
+    has_same_size = one.setting.batch_size == other.setting.batch_size
+    return first == second and has_same_size and 0 < _replicas(one) < _replicas(other)
 
 
 def _median_ratio(one: Measured, other: Measured) -> float:

@@ -1,12 +1,30 @@
 """Runs every setting in a process of its own, in turns, so that a drift in the machine's speed hits all alike."""
 
+import numbers
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
+from stepkit.base.errors import StepkitError, shown
+from stepkit.base.spans import is_count
 from stepkit.benchmarking.timing import Ready, Timing, time_setting
 from stepkit.children.child import Child, ChildFailed
 from stepkit.children.setting import Setting
+
+_MAX_ROUNDS = 10_000
+_MAX_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Turns:
+    rounds: int
+    seconds: float
+
+    def __post_init__(self) -> None:
+        if not (is_count(self.rounds) and self.rounds <= _MAX_ROUNDS):
+            raise StepkitError(f"rounds is {shown(self.rounds)}. Give a whole number above 0, at most {_MAX_ROUNDS:,}.")
+        if not (isinstance(self.seconds, numbers.Real) and 0 < float(self.seconds) <= _MAX_SECONDS):
+            raise StepkitError(f"seconds is {shown(self.seconds)}. Give a number above 0, at most {_MAX_SECONDS:,}.")
 
 
 @dataclass

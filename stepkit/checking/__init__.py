@@ -1,1 +1,1 @@
-"""`stepkit check`: the means to probe a step. `examine` puts the checks in order."""
+"""`check`: the means to probe a step. `examine` puts the checks in order."""

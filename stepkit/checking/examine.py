@@ -19,6 +19,7 @@ from stepkit.checking.checks.stages import Stages
 from stepkit.checking.findings import Finding, fault, in_words, warning
 from stepkit.checking.probe import Probe, Subject, probing
 from stepkit.checking.survey import Survey
+from stepkit.children.reducers import Unreachable
 from stepkit.children.setting import Setting
 from stepkit.step.state.inventory import Key
 
@@ -49,7 +50,7 @@ class Examination:
         except Exception as error:
             frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
             is_input = isinstance(error, StepkitError) and any(each.f_code is make_part.__code__ for each in frames)
-            if is_input and not self.done:
+            if (is_input or isinstance(error, Unreachable)) and not self.done:
                 self.refusal = str(error)
             self.findings.append(fault(check, preface + in_words(error)))
 

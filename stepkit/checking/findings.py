@@ -1,5 +1,6 @@
 """What a check has to say."""
 
+import linecache
 import re
 import sysconfig
 import traceback
@@ -51,8 +52,8 @@ def some_of(names: Iterable[object], most: int = 4) -> str:
 
 def last_place(frames: Iterable[tuple[str, object]]) -> str:
     """' at FILE, line N' for the innermost of the user's own frames, or nothing."""
-    own = [f" at {Path(file).name}, line {line}" for file, line in frames if _is_users(Path(file))]
-    return own[-1] if own else ""
+    own = [(file, line) for file, line in frames if _is_users(Path(file))]
+    return _place(*own[-1]) if own else ""
 
 
 def in_words(error: Exception) -> str:
@@ -66,8 +67,16 @@ def in_words(error: Exception) -> str:
     return f"{type(error).__name__}{place}: {words[:_LONGEST_MESSAGE].rstrip('.')}."
 
 
+def _place(file: str, line: object) -> str:
+    """The name that a cell's code is given means nothing to its author."""
+    if not Path(file).is_file() and (code := linecache.getline(file, int(str(line))).strip()):
+        return f" at `{code}`, line {line} of its cell"
+    return f" at {Path(file).name}, line {line}"
+
+
 def _is_users(file: Path) -> bool:
     if file.is_relative_to(_PACKAGE):
         return file.is_relative_to(_PACKAGE / "recipes")
     is_library = any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "scripts"))
-    return not is_library and not file.name.startswith(("<", "__autograph_"))
+    is_generated = file.name.startswith(("<", "__autograph_")) and "-input-" not in file.name  # As a cell is named.
+    return not is_library and not is_generated

@@ -1,5 +1,6 @@
 """Runs the checks in child processes, and sums up what they found."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -14,7 +15,7 @@ from stepkit.children.setting import Setting
 from stepkit.distribute import devices
 
 
-def check(setting: Setting, tell: Callable[[str], None]) -> list[dict[str, Any]]:
+def run_checks(setting: Setting, tell: Callable[[str], None]) -> list[dict[str, Any]]:
     """One after the other, since two readers of one data set may not fit in memory, or would share a cache file."""
     with tempfile.TemporaryDirectory(prefix="stepkit-check-") as scratch:
         found = _follow(Child(_work, examine, setting, Path(scratch)), Examination(), "runs", tell)
@@ -53,6 +54,7 @@ def _follow(child: Child, found: Examination, check: str, tell: Callable[[str], 
 
 
 def _work(report: Report, examiner: Callable[..., Iterator[Examination]], setting: Setting, given: Any) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # A GPU may be busy with a run.
     devices.start("cpu:2", setting.options.get("threads"))  # Before the recipe's import can start TensorFlow.
     for found in examiner(setting, given):
         report(found)

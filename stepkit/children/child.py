@@ -4,12 +4,15 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from stepkit.base.errors import StepkitError
 
@@ -35,9 +38,10 @@ class Child:
         self._output = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self._pipe, far_end = _FORKS.Pipe()
         # Pickled here, so that the imports that they need come after the child's output is held back.
-        given = (far_end, self._output.name, dict(os.environ), pickle.dumps((work, arguments)))
+        given = (far_end, self._output.name, dict(os.environ), cloudpickle.dumps((work, arguments)))
         self._process = (_SPAWNS if from_scratch else _FORKS).Process(target=_serve, args=given)
-        self._process.start()
+        with _main_hidden():
+            self._process.start()
         far_end.close()
 
     def turn(self) -> Any:
@@ -67,8 +71,21 @@ class Child:
         return f"It ended with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}. {last_words}".strip()
 
 
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Or each child would run the caller's script again, to its end if it has no main guard."""
+    main = vars(sys.modules["__main__"])
+    origin: dict[str, Any] = {name: main.pop(name) for name in ("__file__", "__spec__") if name in main}
+    main["__spec__"] = None
+    try:
+        yield
+    finally:
+        main.update(origin)
+
+
 def _serve(pipe: Connection, output: str, environment: dict[str, str], job: bytes) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its children.
+    os.environ.clear()  # The server has that of the parent's first call.
     os.environ.update(environment)
     os.environ.pop("TF_CONFIG", None)  # A child never joins a cluster.
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)

@@ -12,9 +12,9 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from stepkit.base.clashes import explain_clashes, flag_of, is_yielded
 from stepkit.base.errors import StepkitError, readable, shown, suggestion
 from stepkit.base.limits import MAX_DIGITS, check_path_length
-from stepkit.cli.clashes import explain_clashes, flag_of, is_yielded
 
 Flags = TypeVar("Flags")
 Switch = tyro.conf.FlagCreatePairsOff[bool]  # A flag with no --no- form.

@@ -77,6 +77,18 @@ def describe(strategy: tf.distribute.Strategy) -> str:
     return local if workers == 1 else f"{local} on each of {workers} workers"
 
 
+def warn_of_reserved_gpus() -> None:
+    """Before child processes are to use them. Only without memory growth does TensorFlow take all of a GPU."""
+    if not tf_runtime.runtime_has_started() or os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true":
+        return
+    gpus, config = tf.config.get_visible_devices("GPU"), tf.config.experimental
+    if not all(config.get_memory_growth(each) or tf.config.get_logical_device_configuration(each) for each in gpus):
+        logger.warning(
+            "This process has reserved nearly all of the GPU's memory, so the child processes may run out of it. "
+            "Restart it, and set the environment variable TF_FORCE_GPU_ALLOW_GROWTH=true before TensorFlow starts."
+        )
+
+
 def _supported(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
     if isinstance(strategy, tf.distribute.ParameterServerStrategy):
         raise StepkitError("A parameter server updates out of step, so no run repeats. Name the workers in TF_CONFIG.")

@@ -128,7 +128,7 @@ class NotebookDisplay(PlainDisplay):
             *(f"Warning: {each}" for each in self._shown_warnings()),
             "  ".join(filter(None, [title, text.joined(values)[:2000], note])),
             *self._notes,
-            self._activity and f"{self._activity.title}  {self._activity.figures()}",
+            f"{self._activity.title}  {self._activity.figures()}" if self._activity else "",
         ]
         return "\n".join(filter(None, lines))
 

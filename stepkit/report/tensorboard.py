@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
+from stepkit.base.quiet import quiet_start
 from stepkit.report.grids import Grid
 from stepkit.store.files import replace_file
 
 _Event, _Summary, _SessionLog = tf.compat.v1.Event, tf.compat.v1.Summary, tf.compat.v1.SessionLog
 _NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.stepkit")
-_BUFFER_BYTES = 2**18  # Its default, which TensorFlow announces unless it is given.
 
 
 class Events:
@@ -77,8 +77,10 @@ def stored_scalars(folder: Path) -> dict[int, Values]:
 
 
 def _records(path: Path) -> Iterator[bytes]:
+    with quiet_start():  # TensorFlow announces the size of its buffer.
+        records = tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
     with suppress(tf.errors.DataLossError):  # A last record that a kill cut short.
-        yield from tf.data.TFRecordDataset(str(path), buffer_size=_BUFFER_BYTES).as_numpy_iterator()
+        yield from records
 
 
 def _stamped_files(folder: Path) -> dict[int, Path]:

@@ -15,7 +15,7 @@ from steps import assert_close_weights, facts, fit
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from stepkit.benchmarking import rounds
-from stepkit.cli.commands.bench_table import print_table
+from stepkit.benchmarking.report import BenchReport
 
 RECIPE = """
 import os, signal
@@ -38,7 +38,7 @@ recipe = stepkit.Recipe(lambda _: Line(), data, Config(), options=stepkit.Option
 QUICK = ["--rounds", 2, "--seconds", 0.02]
 
 
-def test_it_measures_each_setting_and_its_flags_can_be_pasted(capsys):
+def test_it_measures_each_setting_and_its_flags_can_be_pasted():
     Path("line.py").write_text(RECIPE)
     settings = ["--plan", "graph", "fused", "--devices", "cpu,cpu:2", "--batch-size", 4, 7, "--size", 12]
     report = json.loads(Command("bench", "line.py", *settings, *QUICK, "--json", "--profile", "trace").ends_with(0))
@@ -58,8 +58,7 @@ def test_it_measures_each_setting_and_its_flags_can_be_pasted(capsys):
     planes = xplane_pb2.XSpace.FromString(trace.read_bytes()).planes
     assert "train" in {event.name for plane in planes for event in plane.event_metadata.values()}
 
-    print_table(report)
-    *table, last = capsys.readouterr().out.splitlines()
+    *table, last = repr(BenchReport(report)).splitlines()
     assert "examples/s" in "".join(table) and "fused, cpu:2, 4 failed: " in "".join(table)
     Command(*shlex.split(last.removeprefix("Fastest: stepkit"))).ends_with(0)
     fastest = max(sound, key=lambda each: each["examples_per_second"])

@@ -1,11 +1,12 @@
 """`stepkit check` on planted faults, and on their sound twins."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 from checking import checked, findings_in
-from processes import RECIPES, Command
+from processes import RECIPES, Command, run
 
 from stepkit.base.recipe_files import import_recipe
 from stepkit.checking.checks.gpu import gpu_risks
@@ -108,3 +109,30 @@ def test_bad_input_is_no_fault_of_the_step_and_a_crash_is():
     Path("crash.py").write_text("import os, stepkit\nrecipe = stepkit.Recipe(lambda: os.abort(), [[1.0]])")
     output = Command("check", "crash.py").ends_with(1)
     assert "SIGABRT" in output and "Traceback" not in output and "Found 1 fault." in output
+
+
+SCRIPT = """
+import importlib.util, json, sys
+import numpy as np, stepkit, tensorflow as tf
+
+print("begun")
+spec = importlib.util.spec_from_file_location("by_path", sys.argv[1])
+spec.loader.exec_module(by_path := sys.modules.setdefault("by_path", importlib.util.module_from_spec(spec)))
+noise = np.random.default_rng(0)
+
+class Noisy(by_path.Line):
+    def forward(self, x):
+        scaled = lambda: 2 * x if tf.reduce_sum(x) > 9 else x
+        return super().forward(scaled() * noise.normal())
+
+print(json.dumps(stepkit.check(stepkit.Recipe(Noisy, [np.ones(2, "float32")]))))
+"""
+
+
+def test_a_script_with_no_main_guard_checks_classes_that_no_child_can_import():
+    Path("script.py").write_text(SCRIPT)
+    begun, printed = run(sys.executable, "script.py", RECIPES.with_name("steps.py")).stdout.splitlines()
+    report = json.loads(printed)
+    ((check, _, message),) = findings_in(report["checks"])
+    assert (begun, report["recipe"], report["ok"], check) == ("begun", "Noisy", False, "frozen")
+    assert "the Python generator noise" in message

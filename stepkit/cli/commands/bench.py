@@ -4,31 +4,25 @@ import dataclasses
 import itertools
 import json
 import re
-import shlex
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich.console import Console
 from tyro.conf import UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
-from stepkit.base.errors import RunFailed, StepkitError
-from stepkit.base.options import override
-from stepkit.base.recipe import Recipe
+from stepkit.base.clashes import flag_of
+from stepkit.base.errors import StepkitError
 from stepkit.base.recipe_files import find_recipe, import_recipe
 from stepkit.cli import exits
-from stepkit.cli.clashes import flag_of
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
 from stepkit.cli.parsing import RecipeName, Switch, first_operand, parse_command
 from stepkit.cli.startup import import_tensorflow
 
 _AXES = ("plan", "devices", "precision", "threads", "batch_size")
-_PLANS = ["eager", "graph", "xla", "fused"]
-_MAX_ROUNDS = 10_000
-_MAX_SECONDS = 86_400
 _PROG = "stepkit bench"
 
 _Axis = Annotated[UseAppendAction[list[list[str]]], arg(metavar="VALUE [VALUE ...]", help_behavior_hint="")]
@@ -74,53 +68,18 @@ def main(arguments: Sequence[str]) -> int:
     source = find_recipe(first_operand(Flags, arguments, prog=_PROG))
     import_tensorflow()
     recipe = import_recipe(source)
-    fields = field_names(recipe.config)
-    asked, others = parse_command(Flags, arguments, fields, prog=_PROG, also=TRAIN_FLAGS)
-    if not 0 < asked.rounds <= _MAX_ROUNDS or not 0 < asked.seconds <= _MAX_SECONDS:
-        raise StepkitError(f"--rounds and --seconds must be above 0, and at most {_MAX_ROUNDS:,} and {_MAX_SECONDS:,}.")
-    from stepkit.benchmarking.results import hardware, results_of
-    from stepkit.benchmarking.rounds import measure
-    from stepkit.cli.commands.bench_table import print_table, telling
-    from stepkit.driver.startup.changes import versions
-
-    settings = _settings(source, recipe, asked, others)
-    with telling() as tell:
-        results = results_of(measure(settings, asked.rounds, asked.seconds, tell))
-        sound = [index for index, each in enumerate(results) if each["error"] is None]
-        best = max(sound, key=lambda index: results[index]["examples_per_second"], default=None)
-        if best is not None and asked.profile is not None:
-            tell("profiling")
-            _profile(settings[best], asked.seconds, asked.profile)
-    flags = None if best is None else shlex.join([*others, *_flags(results[best], asked, fields)])
-    report: dict[str, Any] = {
-        "recipe": asked.recipe,
-        "hardware": hardware(),
-        "versions": versions(),
-        "results": results,
-        "fastest": best,
-        "flags": flags,
-        "profile": flags and asked.profile and str(asked.profile),
-    }
-    print(json.dumps(report, indent=2)) if asked.json else print_table(report)
-    return exits.FAILED if best is None else exits.DONE
-
-
-def _settings(source: Path, recipe: Recipe, asked: Flags, others: list[str]) -> list[Any]:
-    from stepkit.children.setting import Setting
-    from stepkit.store.config import as_json
-
+    asked, others = parse_command(Flags, arguments, field_names(recipe.config), prog=_PROG, also=TRAIN_FLAGS)
     changes, config = parse_flags(others, recipe.options, recipe.config, prog=_PROG, description="")
-    if asked.batch_size and not (dataclasses.is_dataclass(config) and hasattr(config, "batch_size")):
-        raise StepkitError("--batch-size sets the config's field batch_size, which this recipe lacks. Add it.")
-    axes = {name: _values(name, getattr(asked, name)) for name in _AXES if getattr(asked, name)}
-    axes = {"plan": _PLANS, **axes}
-    settings = []
-    for values in itertools.product(*axes.values()):
-        options = {**changes, **dict(zip(axes, values, strict=True))}
-        size = {"batch_size": options.pop("batch_size")} if "batch_size" in options else {}
-        override(recipe.options, **options)  # Refuses a wrong value.
-        settings.append(Setting(source, options, as_json(dataclasses.replace(config, **size) if size else config)))
-    return settings
+    from stepkit.benchmarking.axes import axes_of
+    from stepkit.benchmarking.bench import bench_request
+    from stepkit.benchmarking.rounds import Turns
+    from stepkit.children.request import Request
+
+    axes = axes_of(**{name: _values(name, getattr(asked, name)) for name in _AXES if getattr(asked, name)})
+    request = Request(asked.recipe, dataclasses.replace(recipe, config=config), changes, source)
+    report = bench_request(request, axes, Turns(asked.rounds, asked.seconds), asked.profile, others)
+    print(json.dumps(report, indent=2)) if asked.json else report.print_to(Console())
+    return exits.FAILED if report["fastest"] is None else exits.DONE
 
 
 def _values(name: str, typed: list[list[str]]) -> list[Any]:
@@ -128,25 +87,7 @@ def _values(name: str, typed: list[list[str]]) -> list[Any]:
     values = dict.fromkeys(each for text in itertools.chain(*typed) for each in re.split(comma, text) if each)
     if not values or not all(typed):
         raise StepkitError(f"{flag_of(name)} was given no value. Give one or several.")
-    if name == "plan" and "auto" in values:
-        raise StepkitError("bench times each plan, so auto has no place in --plan. Leave the flag out for all.")
     read: Callable[[str], Any] = int if name in ("threads", "batch_size") else str
     if read is int and (wrong := [each for each in values if not re.fullmatch(r"\d{1,9}", each) or not int(each)]):
         raise StepkitError(f"{flag_of(name)} was given '{wrong[0]}'. Give whole numbers, 1 or more and below 10^9.")
     return list(map(read, values))
-
-
-def _flags(result: dict[str, Any], asked: Flags, fields: list[str]) -> list[str]:
-    names = (name for name in _AXES if name == "plan" or getattr(asked, name))
-    return [word for name in names for word in (flag_of(name, fields), str(result[name]))]
-
-
-def _profile(setting: Any, seconds: float, folder: Path) -> None:
-    from stepkit.benchmarking.timing import write_profile
-    from stepkit.children.child import Child, ChildFailed
-
-    with closing(Child(write_profile, setting, seconds, folder.absolute())) as child:
-        try:
-            child.turn()
-        except ChildFailed as error:
-            raise RunFailed(f"The profile could not be written to {folder}: {error}") from None

@@ -1,5 +1,6 @@
 """From a job to a step that is built, restored and ready for its next batch."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
+from stepkit.compat.tf_shuffles import with_shuffles_rewound
 from stepkit.data.leaks import warn_of_leaky_split
 from stepkit.data.stream import Position, Stream
 from stepkit.distribute.replicas import local_replicas
@@ -32,6 +34,7 @@ from stepkit.driver.startup.same_job import require_same_data, require_same_job
 from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.optimize.learning_rates import fixed_rates
 from stepkit.plans.task import Setup
+from stepkit.report.kernel import is_notebook
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory
 
@@ -100,6 +103,8 @@ def _open_eval_data(job: Job, progress: Progress) -> Stream | None:
 
 def _stream(job: Job, make: Callable[[], Any], *, for_training: bool) -> Stream:
     seed = job.options.seed
+    if is_notebook():  # A dataset outlives its cell, and the next start must read it as this one does.
+        make = functools.partial(with_shuffles_rewound, make, seed)
     stream = Stream(seeded(make, seed), seed, local_replicas(job.strategy), for_training=for_training)
     require_same_data(job.coordinator, stream)
     return stream

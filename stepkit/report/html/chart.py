@@ -25,17 +25,18 @@ def chart(lines: Mapping[str, ArrayLike]) -> str:
     arrays = [np.asarray(each, np.float64) for each in lines.values()]
     steps, values = np.concatenate(arrays).T
     finite = values[np.isfinite(values)]
-    ends = (float(finite.min()), float(finite.max())) if finite.size else ()
-    is_log = bool(ends) and ends[0] > 0 and ends[1] / ends[0] > _LOG_RATIO
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    is_log = low > 0 and high / low > _LOG_RATIO
     across = _scale(steps.min(), steps.max(), _LEFT, _RIGHT)
-    up = _scale(*(ends or (0, 0)), _BOTTOM, _TOP, np.log if is_log else lambda each: each / 2)  # Halves never overflow.
+    up = _scale(low, high, _BOTTOM, _TOP, np.log if is_log else lambda each: each / 2)  # Halves never overflow.
     drawn = (
         _line(across(each[:, 0]), up(each[:, 1]), colour) for each, colour in zip(arrays, itertools.cycle(COLOURS))
     )
+    axes = _axes(steps.min(), steps.max(), sorted({low, high}) if finite.size else [], is_log=is_log)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{_HEIGHT}" role="img" '
         f'aria-label="{escaped(", ".join(lines)[:200])}" style="display:block">'
-        f"{_axes(steps.min(), steps.max(), ends, is_log=is_log)}{''.join(drawn)}</svg>"
+        f"{axes}{''.join(drawn)}</svg>"
     )
 
 
@@ -55,7 +56,7 @@ def _axes(first: float, last: float, ends: Sequence[float], *, is_log: bool) -> 
         labels = [(_LEFT, under, "start", f"step {first:,.0f}"), (_RIGHT, under, "end", f"{last:,.0f}")]
     else:
         labels = [((_LEFT + _RIGHT) // 2, under, "middle", f"step {first:,.0f}")]
-    if len(set(ends)) == 2:
+    if len(ends) == 2:
         labels += [(beside, _BOTTOM + 2, "end", _tick(ends[0])), (beside, _TOP + 4, "end", _tick(ends[1]))]
         labels += [(beside, middle, "end", "log")] * is_log
     elif ends:

@@ -1,7 +1,7 @@
 """The pieces of an output. Each function takes plain text, unless its argument is called `html`."""
 
 import html as entities
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from stepkit.report import text
 
@@ -46,6 +46,17 @@ def values(by_name: Mapping[str, float]) -> str:
     pairs = [(shortened(name), value) for name, value in text.pairs(by_name)]
     rest = [("and", f"{len(pairs) - _MOST_VALUES:,} more")] if len(pairs) > _MOST_VALUES else []
     return facts(pairs[:_MOST_VALUES] + rest)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], marked: int | None) -> str:
+    def line(tag: str, cells: Sequence[str], style: str = "") -> str:
+        padded = [*cells, *[""] * (len(headings) - len(cells))]
+        style = f"padding:2px 8px;text-align:right;white-space:nowrap;{style}"
+        return "<tr>" + "".join(f'<{tag} style="{style}">{escaped(each)}</{tag}>' for each in padded) + "</tr>"
+
+    body = (line("td", cells, f"color:{GREEN};{BOLD}" * (index == marked)) for index, cells in enumerate(rows))
+    whole = f"<thead>{line('th', headings)}</thead><tbody>{''.join(body)}</tbody>"
+    return block(f'<table style="font:inherit;color:inherit;margin:0">{whole}</table>', "overflow-x:auto")
 
 
 def bar(share: float | None) -> str:

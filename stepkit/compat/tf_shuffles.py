@@ -1,0 +1,55 @@
+"""Private names to rewind a shuffle. Each iterator draws its order from seeds that the dataset keeps count of."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import tensor_pb2
+from tensorflow.python.framework import ops
+
+_FIRST_SEED = "_stepkit_first_seed"
+_PLACE = "Iterator::Root::Shuffle"
+
+
+def with_shuffles_rewound(make: Callable[[], Any], seed: int) -> Any:
+    """What `make` gives. Shuffles in it that are older than this call forget how often they were read.
+
+    Under another seed than their first, as in a second `fit` of one model, they give other orders.
+    """
+    now, source = ops.uid(), make()
+    for shuffle in _shuffles_in(source) if isinstance(source, tf.data.Dataset) else ():
+        if shuffle._variant_tensor._id < now:
+            is_first = vars(shuffle).setdefault(_FIRST_SEED, seed) == seed
+            _set_draws(shuffle, 0 if is_first else (seed + 1) << 24)
+    return source
+
+
+def _shuffles_in(dataset: Any) -> Iterator[Any]:
+    if type(dataset).__name__ == "_ShuffleDataset":
+        yield dataset
+    for each in dataset._inputs():
+        yield from _shuffles_in(each)
+
+
+def _set_draws(shuffle: Any, count: int) -> None:
+    """Only the restore of an iterator sets that count, so this restores one that has read nothing."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    zeros = dict.fromkeys(("num_random_samples", "seed", "seed2", "epoch", "num_elements", "slices_size"), 0)
+    parts = {
+        _PLACE: {"epoch_num_random_samples": count, "end_of_input_sequence": 1, **zeros},
+        f"{_PLACE}:buffer": {"num_elements": 0},
+    }
+    state = tensor_pb2.TensorProto(dtype=tf.variant.as_datatype_enum, tensor_shape={"dim": [{"size": len(parts)}]})
+    for place, values in parts.items():
+        tensors = [tf.make_tensor_proto(each, tf.int64) for each in values.values()]
+        names = "@@".join([place, *values]).encode()
+        state.variant_val.add(type_name="tensorflow::Iterator", metadata=names, tensors=tensors)
+    # Should TensorFlow refuse, a resume meets another batch than it saved, and says so.
+    with tf.device("/cpu:0"), suppress(tf.errors.OpError):
+        iterator = iter(shuffle.with_options(options))
+        serialized = tf.io.parse_tensor(state.SerializeToString(), tf.variant)
+        tf.raw_ops.DeserializeIterator(resource_handle=iterator._iterator_resource, serialized=serialized)
