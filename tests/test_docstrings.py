@@ -59,7 +59,9 @@ def scope():
     return names
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each in ("bench", "check"))) for each in PUBLIC]
+)
 def test_the_example_runs(name, scope):
     example, report = example_of(name, scope), []
     assert example.examples

@@ -1,5 +1,6 @@
 """Event files for TensorBoard, written without it."""
 
+import itertools
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -77,10 +78,11 @@ def stored_scalars(folder: Path) -> dict[int, Values]:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    with quiet_start():  # TensorFlow announces the size of its buffer.
-        records = tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
+    records = tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
     with suppress(tf.errors.DataLossError):  # A last record that a kill cut short.
-        yield from records
+        with quiet_start():  # TensorFlow announces the size of its buffer.
+            first = next(records, None)
+        yield from itertools.chain(() if first is None else [first], records)
 
 
 def _stamped_files(folder: Path) -> dict[int, Path]:
