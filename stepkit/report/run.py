@@ -36,7 +36,8 @@ class Run:
 
     def _repr_html_(self) -> str:
         metadata = glance_at_metadata(self.dir)
-        facts = [("status", self.status), ("epochs", f"{self.history[-1]['epoch'] if self.history else 0:,}")]
+        facts: list[tuple[str, str]] = [("status", self.status)]
+        facts += [("epochs", f"{row['epoch']:,}, to step {row['iteration']:,}") for row in self.history[-1:]]
         facts += [(name, str(metadata[name])) for name in ("devices", "plan", "precision") if name in metadata]
         facts += [("folder", "none" if self.dir is None else str(self.dir))]
         title = markup.block(markup.span(type(self.step).__name__, markup.BOLD))

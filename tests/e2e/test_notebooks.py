@@ -2,11 +2,12 @@
 
 import json
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from processes import ROOT
+from processes import ROOT, run
 from steps import checkpoints
 
 nbclient = pytest.importorskip("nbclient", reason="needs nbclient and ipykernel")
@@ -129,7 +130,8 @@ def make():
 
 def fit(model, **options):
     button = keras.callbacks.LambdaCallback(on_epoch_end=wait_for_the_button)
-    return stepkit.fit(model, dataset, epochs=4, callbacks=[button], **options).history
+    halving = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+    return stepkit.fit(model, dataset, epochs=4, callbacks=[button, halving], **options).history
 """)
     silent = kernel.run("expected = fit(whole := make(), verbose=0)\nmodel = make()")
     assert not silent.outputs and silent.printed == ""
@@ -138,6 +140,7 @@ def fit(model, **options):
         stopped = kernel.run("fit(model, run_dir='fitted')", interrupt_at="waiting", may_fail=True)
         assert stopped.error.startswith("KeyboardInterrupt") and "It is saved" in stopped.states[-1]
     assert "Resuming at step 6" in stopped.states[-1] and "<svg" in stopped.states[-1]
+    assert "Warning" not in stopped.states[-1]
     plain = kernel.run("assert fit(model := make(), run_dir='fitted', verbose=2) == expected")
     assert not plain.outputs and "epoch 4/4  step 24  loss" in plain.printed
     kernel.run("assert fit(model, run_dir='fitted') == expected and same_weights(model, whole)")
@@ -158,6 +161,11 @@ assert report.flags == "--rate 0.01 --plan graph --devices cpu:2 --threads 3"
 report""")
     assert "<table" in timed.result["text/html"] and timed.printed == ""
     assert timed.result["text/plain"].endswith("Fastest: plan='graph', devices='cpu:2', threads=3")
+
+
+def test_ipython_in_a_terminal_is_no_notebook():
+    code = "from stepkit.report.kernel import is_notebook; print(is_notebook())"
+    assert run(sys.executable, "-m", "IPython", "--ipython-dir=.", "-c", code).stdout.endswith("False\n")
 
 
 def test_the_shipped_notebook_trains_and_benchmarks_the_gan():

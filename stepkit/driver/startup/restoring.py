@@ -13,7 +13,7 @@ from stepkit.base.selection import Selection, parse_selection
 from stepkit.driver.progress import from_saved
 from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.optimize.learning_rates import fixed_rates, rate_sources
-from stepkit.step.state.inventory import Owner, snapshot
+from stepkit.step.state.inventory import Inventory, Owner, backing, snapshot
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.manager import find_checkpoint
 from stepkit.store.restoring.keras_files import SUFFIXES, KerasFileRestore
@@ -47,7 +47,8 @@ def restore_own(
         is_restored = source_of(sources[name][0], selection) is not None
         if is_restored and not options.allow_changes:
             rates[name] = record.configured_rates[name]
-            logger.warning(f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one.")
+            if not _is_as_saved(sources[name][1], runner.inventory, checkpoint):
+                logger.warning(f"'{name}' keeps its saved learning rate. Pass --allow-changes to use the new one.")
     record.configured_rates = rates
     _warn_of_restarted_schedules(sources, selection, runner.training.done)
     return Restore(
@@ -59,6 +60,12 @@ def restore_own(
         needs_same_parts=str(selection) == "all" and not options.allow_changes,
         new_rates={sources[name][0].name for name in changed if options.allow_changes},
     )
+
+
+def _is_as_saved(rate: Any, inventory: Inventory, checkpoint: Checkpoint) -> bool:
+    """As it is in a model that a notebook has kept from the last start, where a callback has lowered it."""
+    keys = (key for key, each in inventory.variables.items() if each is backing(rate) and key in checkpoint.values)
+    return any(checkpoint.values[key][0].numpy() == rate.numpy() for key in keys)
 
 
 def restore_foreign(runner: StepRunner, options: Options) -> AnyRestore | None:

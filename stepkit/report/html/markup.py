@@ -35,7 +35,7 @@ def span(words: object, style: str = "") -> str:
 def row(html: Iterable[str], gap: str = "0 16px") -> str:
     """Side by side, and wrapped where the output is narrow."""
     cells = "".join(f"<div>{each}</div>" for each in html if each)
-    return block(cells, f"display:flex;flex-wrap:wrap;gap:{gap}")
+    return block(cells, f"display:flex;flex-wrap:wrap;align-items:flex-end;gap:{gap}")
 
 
 def facts(pairs: Iterable[tuple[str, str]]) -> str:
