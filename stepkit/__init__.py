@@ -79,6 +79,7 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         from stepkit.base.quiet import quiet_start
 
-        with nullcontext() if "tensorflow" in sys.modules else quiet_start():
+        imports_tensorflow = "tensorflow" not in sys.modules and not _HOMES[name].startswith(("base.", "report."))
+        with quiet_start() if imports_tensorflow else nullcontext():
             value = globals()[name] = getattr(importlib.import_module(f"stepkit.{_HOMES[name]}"), name)
         return value

@@ -1,11 +1,14 @@
 """A real Jupyter kernel, reached through sockets in its own folder."""
 
 import os
+import re
 import tempfile
 from dataclasses import dataclass, field
 
 from jupyter_client import KernelManager
 from processes import PATIENCE_SECONDS, ROOT
+
+_END_OF_DATA = r".* Local rendezvous is aborting .*\n?"  # TensorFlow 2.20 notes the end of any dataset.
 
 
 def kernel_environment(folder):
@@ -53,7 +56,7 @@ class Kernel:
                 cell.error = f"{content['ename']}: {content['evalue']}"
                 assert may_fail, "\n".join(content["traceback"])
             elif kind == "stream":
-                cell.printed += content["text"]
+                cell.printed += re.sub(_END_OF_DATA, "", content["text"])
                 if interrupt_at is not None and interrupt_at in content["text"]:
                     self._manager.interrupt_kernel()
 

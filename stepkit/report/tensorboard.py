@@ -1,6 +1,6 @@
 """Event files for TensorBoard, written without it."""
 
-import itertools
+import inspect
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
-from stepkit.base.quiet import quiet_start
 from stepkit.report.grids import Grid
 from stepkit.store.files import replace_file
 
@@ -78,11 +77,9 @@ def stored_scalars(folder: Path) -> dict[int, Values]:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    records = tf.data.TFRecordDataset(str(path)).as_numpy_iterator()
+    read = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)  # Without its notice. A TFRecordDataset prints others.
     with suppress(tf.errors.DataLossError):  # A last record that a kill cut short.
-        with quiet_start():  # TensorFlow announces the size of its buffer.
-            first = next(records, None)
-        yield from itertools.chain(() if first is None else [first], records)
+        yield from read(str(path))
 
 
 def _stamped_files(folder: Path) -> dict[int, Path]:
