@@ -1,8 +1,8 @@
 """A child process that works in turns, and reports to its parent after each."""
 
+import io
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import tempfile
@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-
-import cloudpickle
 
 from stepkit.base.errors import StepkitError
 
@@ -38,7 +36,7 @@ class Child:
         self._output = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self._pipe, far_end = _FORKS.Pipe()
         # Pickled here, so that the imports that they need come after the child's output is held back.
-        given = (far_end, self._output.name, dict(os.environ), cloudpickle.dumps((work, arguments)))
+        given = (far_end, self._output.name, dict(os.environ), _pickled((work, arguments)))
         self._process = (_SPAWNS if from_scratch else _FORKS).Process(target=_serve, args=given)
         with _main_hidden():
             self._process.start()
@@ -69,6 +67,13 @@ class Child:
             return "Out of memory, most likely: the system killed it."
         last_words = Path(self._output.name).read_text(errors="replace").strip().rpartition("\n")[2]
         return f"It ended with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}. {last_words}".strip()
+
+
+def _pickled(job: Any) -> bytes:
+    from stepkit.children import pickling  # Late, as in `_serve`: it imports TensorFlow, which prints.
+
+    pickling.Pickler(file := io.BytesIO()).write(job)
+    return file.getvalue()
 
 
 @contextmanager
@@ -102,7 +107,9 @@ def _serve(pipe: Connection, output: str, environment: dict[str, str], job: byte
         pipe.send(value)
         wait()
 
-    work, arguments = pickle.loads(job)
+    from stepkit.children import pickling
+
+    work, arguments = pickling.read(io.BytesIO(job))
     wait()
     try:
         work(report, *arguments)
