@@ -6,6 +6,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+_TRACKING_PREFIXES = (
+    "_self_name_based_restores",
+    "_self_saveable_object_factories",
+    "_self_setattr_tracking",
+    "_self_tracked_trackables",
+    "_self_unconditional_",
+    "_self_update_uid",
+)
+
 
 def sublayers(layer: Any) -> list[Any]:
     """The layer and all layers inside it."""
@@ -67,5 +76,5 @@ def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
 
 
 def is_tracking_attribute(name: str) -> bool:
-    """Of TensorFlow's own bookkeeping on any trackable object."""
-    return name.startswith("_self_")
+    """Of TensorFlow's own bookkeeping on any trackable object. KerasHub's `_self_attention_layer` is none."""
+    return name.startswith(_TRACKING_PREFIXES)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from stepkit.compat.keras_internals import trained_variables
+from stepkit.compat.keras_internals import is_tracking_attribute, trained_variables
 
 SCALARS = ("iteration", "learning_rate")
 
@@ -97,7 +97,7 @@ def _places(optimizer: Any) -> dict[int, tuple[Any, Purpose]]:
                     visit(each, place._replace(role=f"{place.role}.{key}") if is_word else place, depth + 1)
 
     for name, value in vars(optimizer).items():
-        if name not in _BOOKKEEPING and not name.startswith("_self_"):
+        if name not in _BOOKKEEPING and not is_tracking_attribute(name):
             visit(value, Purpose(name.strip("_"), None), 0)
     return found
 

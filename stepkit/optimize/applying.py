@@ -20,6 +20,7 @@ from stepkit.distribute.replicas import sum_over_replicas
 from stepkit.optimize.gradients import Gradients, are_finite, times
 from stepkit.optimize.kernels import updating_with_kernels
 from stepkit.optimize.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
+from stepkit.optimize.slots import provide_slots
 from stepkit.step.state.inventory import Inventory, backing
 
 
@@ -45,19 +46,6 @@ def naming_untrained(inventory: Inventory) -> Iterator[None]:
         if not (names := {key.owner.name for key, each in inventory.variables.items() if id(each) in untrained}):
             raise
         raise StepkitError(error.wording.replace("{}", listing(names))) from None
-
-
-def build_optimizer(optimizer: keras.Optimizer, needed: Sequence[Any], possible: Sequence[Any]) -> None:
-    """Builds on frozen variables too, since an optimizer refuses any that it was not built on."""
-    if not optimizer.built:
-        optimizer.build(list(possible))
-    for variable in needed:
-        if not keras_internals.knows_variable(optimizer, variable):
-            raise StepkitError(
-                f"The optimizer '{optimizer.name}' was built without {getattr(variable, 'path', variable.name)}, "
-                "and cannot take it on. Give each call of minimize its own optimizer, or call "
-                "optimizer.build(variables) in __init__ with all that it will ever train."
-            )
 
 
 def apply_summed(optimizer: keras.Optimizer, gradients: Gradients, variables: Sequence[Any]) -> None:
@@ -92,8 +80,8 @@ def _summing_apply(optimizer: keras.Optimizer, apply: Callable[..., Any]) -> Cal
         variables = None if trainable_variables is None else list(trainable_variables)
         if all(each is None for each in grads):
             raise NoGradient("The loss", variables or [])
-        if variables is not None and not optimizer.built:
-            optimizer.build(variables)
+        if variables is not None:
+            provide_slots(optimizer, variables, variables)
         provide_scaling(optimizer, in_float16=False)
         return _update(optimizer, functools.partial(apply, **more), sum_over_replicas(list(grads)), variables)
 

@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from stepkit.base.log import logger
 from stepkit.distribute.replicas import replica_count, sum_over_replicas
-from stepkit.optimize.applying import NoGradient, build_optimizer
+from stepkit.optimize.applying import NoGradient
 from stepkit.optimize.gradients import Gradients, added, tensors_in, times
 from stepkit.optimize.loss_scale import provide_scaling, scaled
 from stepkit.optimize.micro_batches import OpenMean, as_mean
+from stepkit.optimize.slots import build_optimizer
 from stepkit.optimize.updates import Update, distinct
 from stepkit.step.logs.terms import Mean, sum_and_weight
 

@@ -10,10 +10,12 @@ from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws
 from stepkit.step.state.inventory import replica_parts
+from stepkit.step.state.lookup_tables import MUTABLE_TYPES
 
 _STATEFUL_RANDOM_OP = re.compile(
     r"Random(?!Dataset|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|.*CandidateSampler|SampleDistortedBoundingBox.*"
 )
+_TABLE_CHANGES = ("LookupTableInsert", "LookupTableRemove")
 
 
 def audit(task: Task, traced: TracedStep) -> None:
@@ -47,9 +49,23 @@ def raw_draws(task: Task, traced: TracedStep) -> str | None:
 
 
 def changed_tables(task: Task, traced: TracedStep) -> str | None:
-    if not any(op.startswith(("LookupTableInsert", "LookupTableRemove")) for op in traced.op_types):
+    if not any(op.startswith(_TABLE_CHANGES) for op in traced.op_types):
         return None
-    return f"{task.title} changes a tf.lookup table, which no checkpoint holds. Keep that state in variables."
+    if task.setup.coordinator.size > 1:
+        return f"{task.title} changes a tf.lookup table, and only the chief's is saved. Keep that state in variables."
+    held = {
+        id(each.resource_handle) for each in task.setup.inventory.tables.values() if isinstance(each, MUTABLE_TYPES)
+    }
+    captures = (pair for function in traced.functions for pair in function.graph.captures)
+    changed = {
+        id(table) for table, used in captures if any(op.type.startswith(_TABLE_CHANGES) for op in used.consumers())
+    }
+    if held and changed <= held:
+        return None
+    return (
+        f"{task.title} changes a tf.lookup table that the step does not hold, so no checkpoint has it. "
+        "Keep it in an attribute of the step."
+    )
 
 
 def _unheld_variables(task: Task, traced: TracedStep) -> str | None:

@@ -1,16 +1,13 @@
 """The `eager` plan: plain Python, one step at a time, for breakpoints and prints."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import tensorflow as tf
 
 from stepkit.data.batches import as_tensors
 from stepkit.plans.audit import watching_python_draws
 from stepkit.plans.plan import Plan
 from stepkit.plans.variants import Answer, explore
-from stepkit.step.state.inventory import replica_parts, rolled_back
+from stepkit.step.state.inventory import rolled_back
+from stepkit.step.state.newborn import new_variables_rolled_back
 
 
 class EagerPlan(Plan):
@@ -40,23 +37,8 @@ class EagerPlan(Plan):
         return self.stream.current.skip(1)
 
     def _rehearse(self, answer: Answer) -> None:
-        with rolled_back(self.task.setup.inventory), _new_variables_rolled_back():
+        with rolled_back(self.task.setup.inventory), new_variables_rolled_back():
             self._run(answer)
 
     def _run(self, answer: Answer) -> tuple[list[int], tf.Tensor]:
         return self.task.run(as_tensors(self.stream.current.peek()), answer)
-
-
-@contextmanager
-def _new_variables_rolled_back() -> Iterator[None]:
-    first_values: list[tuple[tf.Variable, tf.Tensor]] = []
-
-    def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
-        variable = next_creator(**arguments)
-        first_values.extend((part, part.read_value()) for part in replica_parts(variable))
-        return variable
-
-    with tf.variable_creator_scope(create):
-        yield
-    for part, value in first_values:
-        part.assign(value)

@@ -55,7 +55,8 @@ class TracedStep:
 
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes steps, in variables that the step does not hold too."""
-        return snapshot_of([*self._task.setup.inventory.distinct_variables(), *self.variables.values()])
+        inventory = self._task.setup.inventory
+        return snapshot_of([*inventory.distinct_variables(), *self.variables.values()], inventory.tables.values())
 
     def phases_at(self, start: int) -> list[int]:
         """For each period, the index of the first step in a call that is due."""

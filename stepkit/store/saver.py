@@ -6,7 +6,7 @@ from typing import Any
 
 from stepkit.distribute.replicas import replicas_holding
 from stepkit.step.state.inventory import Inventory, Key, per_replica_keys
-from stepkit.step.state.outside_state import read_tables
+from stepkit.step.state.outside_state import read_contents, read_tables
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.folder import FORMAT, RunFolder
 from stepkit.store.layouts import name_slots, saved_keys
@@ -24,7 +24,8 @@ class Saver:
 
     def prepare(self, inventory: Inventory) -> None:
         """Makes the first save as quick as the later ones."""
-        self._working = self._thread.submit(self._staging.prepare, inventory.distinct_variables())
+        changing = [each for each in inventory.distinct_variables() if id(each) not in inventory.frozen]
+        self._working = self._thread.submit(self._staging.prepare, changing)
 
     def save(
         self,
@@ -48,7 +49,7 @@ class Saver:
             progress,
             set(inventory.owners),
             {keys.get(key, key): parts for key, parts in values.items()},
-            read_tables(inventory.layers),
+            read_tables(inventory.layers) | read_contents(inventory.tables),
             {owner: naming.layout for owner, naming in namings.items()},
             state or {},
         )

@@ -16,6 +16,7 @@ class Staging:
     """Large variables on the host are copied into buffers that every save reuses.
 
     A plain read shares the variable's memory, and the next step would pay for a copy into newly mapped pages.
+    No step writes to a frozen variable, so that is only read.
     """
 
     def __init__(self) -> None:
@@ -34,8 +35,10 @@ class Staging:
             for key, variable in inventory.variables.items()
         }
         distinct = {id(part): part for each in parts.values() for part in each}
+        changing = (each for key, each in parts.items() if id(inventory.variables[key]) not in inventory.frozen)
+        staged = {id(part): part for each in changing for part in each if _is_large_on_host(part)}
         with ThreadPoolExecutor(_COPIERS) as pool, tf.device("CPU:0"):
-            large = {name: pool.submit(self._copy, part) for name, part in distinct.items() if _is_large_on_host(part)}
+            large = {name: pool.submit(self._copy, part) for name, part in staged.items()}
             copies = {name: part.read_value() for name, part in distinct.items() if name not in large}
         copies.update((name, copy.result()) for name, copy in large.items())
         return {key: [copies[id(part)] for part in each] for key, each in parts.items()}

@@ -404,17 +404,20 @@ def test_a_change_inside_an_object_of_the_config_is_seen(make):
         fit(lambda _: Line(), DATA, config={"held": make(0.25)}, epochs=3, run_dir="run")
 
 
-def test_a_table_that_training_changes_is_named(capsys):
+def test_a_table_that_training_changes_outside_the_step_is_named(capsys):
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+
     class Remembering(Line):
         def __init__(self):
             super().__init__()
-            self.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+            self.held = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
 
         def train(self, x):
-            self.table.insert(self.iteration, x[0])
+            self.held.insert(self.iteration, x[0])
+            table.insert(self.iteration, x[0])
 
     fit(Remembering, DATA, run_dir="run")
-    assert "changes a tf.lookup table" in capsys.readouterr().err
+    assert "changes a tf.lookup table that the step does not hold" in capsys.readouterr().err
 
 
 def test_a_cache_that_a_kill_left_locked_is_named():

@@ -25,6 +25,10 @@ class Step(stepkit.TrainStep):
         self.model = keras.Sequential([keras.Input([3]), *hidden, layers.Dense(1)])
         self.optimizer = keras.optimizers.Adam(0.01)
 
+    def start_epoch(self, number):
+        # At step 7 one layer has trained and is frozen, and one has never trained. The release has slots for both.
+        self.model.layers[0].trainable, self.model.layers[3].trainable = number != 2, number == 3
+
     def train(self, x):
         return stepkit.minimize(self.forward, x + self.rng.normal(tf.shape(x)), {"loss": (self.model, self.optimizer)})
 
@@ -75,6 +79,8 @@ def test_it_ends_with_the_bits_of_a_run_that_the_release_trained_unbroken():
     imported = json.loads(run(sys.executable, "-c", WITH_THE_RELEASE).stdout.splitlines()[-1])
     assert Path(imported).resolve().is_relative_to(Path("release").resolve())
 
+    Command("train", "noisy.py", "--run-dir", "anew", "--epochs", 3).ends_with(0)
+    assert stored_history("anew") == stored_history("unbroken")
     output = Command("train", "noisy.py", "--run-dir", "run", "--epochs", 3).ends_with(0)
     assert "Resuming at step 7," in output and "Warning" not in output
     assert stored_history("run") == stored_history("unbroken")

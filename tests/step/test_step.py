@@ -46,6 +46,13 @@ def test_members_are_found_in_attributes_lists_and_dicts():
     assert list(step.models) == ["only"]
 
 
+def test_an_attribute_that_begins_like_those_of_tensorflow_is_in_the_inventory():
+    step = Line()
+    step.block = layers.Layer()
+    step.block._self_attention_layer = mlp(1)  # As in KerasHub's transformers.
+    assert "block/_self_attention_layer/dense/kernel" in map(str, state_of(step))
+
+
 def test_the_inventory_holds_every_reachable_variable():
     class Helper:
         __slots__ = ("kept",)

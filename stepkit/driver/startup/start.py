@@ -37,6 +37,7 @@ from stepkit.plans.task import Setup
 from stepkit.report.kernel import is_notebook
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory
+from stepkit.store.manager import read_whole
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ def start(job: Job) -> Start:
         options, metadata, data, from_saved(BuildSettings, saved) if progress.iteration else None
     )
     began = time.perf_counter()
+    # Loading a pretrained model takes twice its size, so the checkpoint leaves memory meanwhile.
+    where, found = (found[0], None) if found and job.coordinator.size == 1 else (None, found)
     record = build_step(job.parts.make_step, job.strategy, settings, plan)
+    found = (where, read_whole(where)) if where else found
     runner = StepRunner(_setup(job, record, progress, settings), plan, data, eval_data)
     runner.set_state(state, progress.iteration)
 

@@ -1,7 +1,7 @@
 """The inventory of state: everything in a step that training can change, keyed by attribute path."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from stepkit.compat import keras_internals
 from stepkit.step.record import StepRecord
+from stepkit.step.state.lookup_tables import snapshot_of_tables, table_in
 from stepkit.step.state.walk import VARIABLE_TYPES, walk
 
 
@@ -42,6 +43,8 @@ class Inventory:
         self.layers: dict[Key, keras.Layer] = {}
         self.seed_generators: dict[Key, keras.random.SeedGenerator] = {}
         self.optimizers: dict[Key, keras.Optimizer] = {}
+        self.tables: dict[Key, Any] = {}  # Of `tf.lookup`.
+        self.frozen: set[int] = set()  # The ids of the variables that Keras does not train now.
         self._listed: dict[int, Any] = {id(self.record.step): self.record.step}
         self._waiting = deque(self._named_owners())
         self._listed.update((id(root), root) for _, root in self._waiting)
@@ -50,8 +53,8 @@ class Inventory:
         self._list_waiting()
 
     def parts(self) -> dict[Key, Any]:
-        """Every layer and variable, to tell later which of them were replaced."""
-        return {**self.layers, **self.variables}
+        """Every layer, variable and table, to tell later which of them were replaced."""
+        return {**self.layers, **self.variables, **self.tables}
 
     def replaced_since(self, before: dict[Key, Any]) -> set[Owner]:
         now = self.parts()
@@ -112,16 +115,25 @@ class Inventory:
     def _add(self, key: Key, value: Any) -> None:
         if isinstance(value, VARIABLE_TYPES):
             self.variables[key] = backing(value)
+            if isinstance(value, keras.Variable) and not value.trainable:
+                self.frozen.add(id(value.value))
         elif isinstance(value, keras.Layer):
             self.layers[key] = value
         elif isinstance(value, keras.random.SeedGenerator):
             self.seed_generators[key] = value
         elif isinstance(value, keras.Optimizer):
             self.optimizers[key] = value
+        elif (table := table_in(value)) is not None and not self._is_a_layers_own(key):
+            self.tables[key] = table
         else:
             return
         self.owners.add(key.owner)
         self._listed[id(value)] = value
+
+    def _is_a_layers_own(self, key: Key) -> bool:
+        """Keras's lookup layers are saved by their vocabulary."""
+        holder = self.layers.get(Key(key.owner, key.path.rpartition("/")[0]))
+        return isinstance(holder, keras.layers.StringLookup | keras.layers.IntegerLookup)
 
 
 def backing(variable: Any) -> tf.Variable:
@@ -144,15 +156,17 @@ def per_replica_keys(inventory: Inventory) -> set[Key]:
 
 
 def snapshot(inventory: Inventory) -> Callable[[], None]:
-    """A function that puts every variable back as it is now. A value is only copied once it is written to."""
-    return snapshot_of(inventory.distinct_variables())
+    """A function that puts every variable and table back as it is now. A variable is copied once it is written to."""
+    return snapshot_of(inventory.distinct_variables(), inventory.tables.values())
 
 
-def snapshot_of(variables: list[tf.Variable]) -> Callable[[], None]:
+def snapshot_of(variables: list[tf.Variable], tables: Iterable[Any] = ()) -> Callable[[], None]:
     parts = list({id(part): part for variable in variables for part in replica_parts(variable)}.values())
     values = [part.read_value() for part in parts]
+    undo_tables = snapshot_of_tables(tables)
 
     def undo() -> None:
+        undo_tables()
         for part, value in zip(parts, values, strict=True):
             part.assign(value, read_value=False)
 

@@ -1,4 +1,4 @@
-"""State that Keras layers keep outside their variables."""
+"""State that layers and tables keep outside any variable."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import numpy as np
 
 from stepkit.base.errors import StepkitError
 from stepkit.step.state.inventory import Inventory, Key
+from stepkit.step.state.lookup_tables import Content, read_content
 
 Tables = dict[Key, np.ndarray]
 
@@ -17,6 +18,15 @@ def read_tables(layers: dict[Key, keras.Layer]) -> Tables:
     """Vocabularies and bin boundaries, which `adapt` learns."""
     found = ((_table_key(key), _read(layer)) for key, layer in layers.items())
     return {key: table for key, table in found if table is not None}
+
+
+def read_contents(tables: dict[Key, Any]) -> Tables:
+    """The keys and the values of each `tf.lookup` table."""
+    return {at: each for key in tables for at, each in zip(content_keys(key), read_content(tables[key]), strict=True)}
+
+
+def content_keys(table_key: Key) -> list[Key]:
+    return [Key(table_key.owner, f"{table_key.path}/{name}".lstrip("/")) for name in Content._fields]
 
 
 def write_tables(layers: dict[Key, keras.Layer], tables: Tables) -> bool:

@@ -6,14 +6,17 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.base.log import logger
 from stepkit.base.selection import Selection
 from stepkit.optimize import loss_scale
 from stepkit.step.state.inventory import Inventory, Key, Owner, replica_parts
-from stepkit.step.state.outside_state import refresh_copies, write_tables
+from stepkit.step.state.outside_state import refresh_copies
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.layouts import name_slots, saved_keys
+from stepkit.store.restoring.coverage import cover_as_saved
 from stepkit.store.restoring.matching import SELECTABLE, check_same_parts, check_selection, names, source_of
 from stepkit.store.restoring.slots import has_slots, pair_slots
+from stepkit.store.restoring.tables import TableRestore, bare_tables
 from stepkit.store.restoring.values import are_equal, describe, for_local_replicas
 
 _FIX = "Build it as it was saved, or name only the others in --restore."
@@ -42,6 +45,7 @@ class Restore:
         self._needs_same_parts = needs_same_parts
         self._new_rates = new_rates
         self._settled: dict[Key, tf.Variable] = {}
+        self._tables = TableRestore(checkpoint.tables, inventory, where)
         self._sources: dict[Any, Key] = {}  # For each variable, the saved one that it takes.
         self._slot_paths: dict[Key, str | None] = {}  # For each slot, the path of the saved one that it takes.
         self._slot_names: dict[Key, Key] = {}  # For messages.
@@ -50,24 +54,19 @@ class Restore:
 
     def apply(self) -> bool:
         """Checks, then assigns, all that has appeared. True if a graph that was traced before is now stale."""
+        slots_changed = self._cover_as_saved()
         self._pair_slots()
         fresh = {key: each for key, each in self._inventory.variables.items() if self._settled.get(key) is not each}
         found = {key: parts for key, each in fresh.items() if (parts := self._checked(key, each)) is not None}
         self._refuse_clashes(fresh | self._inventory.aliases())
-        tables = {
-            Key(owner, key.path): table
-            for owner in self._inventory.owners
-            for key, table in self._checkpoint.tables.items()
-            if key.owner == self._source(owner)
-        }
-        tables_changed = write_tables(self._inventory.layers, tables)
+        tables_changed = self._tables.apply(self._source)
         for key, values in found.items():
             for part, value in zip(replica_parts(fresh[key]), values, strict=True):
                 part.assign(value, read_value=False)
         self._settled.update(fresh)
         if self._first_owners is None:
-            self._first_owners = set(self._inventory.owners)
-        return refresh_copies(self._inventory, set(found)) or tables_changed
+            self._first_owners = self._inventory.owners - bare_tables(self._inventory)
+        return refresh_copies(self._inventory, set(found)) or tables_changed or slots_changed
 
     def leave_fresh(self, owners: set[Owner]) -> None:
         self._left_fresh |= owners
@@ -95,6 +94,17 @@ class Restore:
 
     def _own(self) -> set[Owner]:
         return self._inventory.owners | self._left_fresh
+
+    def _cover_as_saved(self) -> bool:
+        inventory, saved = self._inventory, self._checkpoint.optimizers
+        changed = [
+            cover_as_saved(optimizer, saved[source]["trains"], inventory, self._selection)
+            for key, optimizer in inventory.optimizers.items()
+            if (source := self._source(key.owner)) in saved
+        ]
+        if any(changed):
+            inventory.refresh()
+        return any(changed)
 
     def _pair_slots(self) -> None:
         namings = name_slots(self._inventory)
@@ -163,6 +173,9 @@ class Restore:
         if key.owner.kind == "optimizers":
             is_unlisted = key.path.startswith("_")  # Format 1 has only those that Keras lists.
             return _is_optional(key) or is_unlisted or not has_slots(self._checkpoint, source)
+        if "/_self_" in f"/{key.path}":  # Format 1 took such attributes for TensorFlow's bookkeeping.
+            logger.warning(f"{self.where} lacks the `_self_...` layers of '{source.name}', so they start fresh.")
+            return True
         # A run may build a model, or a part of one, only in a later epoch.
         return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
 
