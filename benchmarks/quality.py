@@ -1,6 +1,7 @@
 """Trains each shipped recipe with its defaults, and reports its quality against a trivial baseline.
 
 It needs the full Fashion-MNIST. The runs stay in runs/quality, with their pictures, and one that is finished is reused.
+`finetune` needs the extra `hub`, and runs only when it is named.
 Generators are judged by the Frechet distance of 5,000 samples from the 10,000 test images, in the 128 features of a
 small classifier. That is not comparable with Inception FID.
 """
@@ -85,6 +86,11 @@ def of_adaptation(run: stepkit.Run) -> Score:
     return "target accuracy", run.history[-1]["val_accuracy"], "no adaptation", unadapted.history[-1]["val_accuracy"]
 
 
+def of_pretraining(run: stepkit.Run) -> Score:
+    scratch = trained("finetune", "scratch", pretrained=False)
+    return "test accuracy", run.history[-1]["val_accuracy"], "from scratch", scratch.history[-1]["val_accuracy"]
+
+
 def of_translation(run: stepkit.Run) -> Score:
     photos = tf.constant(arrays("fashion-mnist", "test")[0][-1000:] / 255, tf.float32)
     right = sys.modules[type(run.step).__module__].outlines(photos)
@@ -115,10 +121,12 @@ SCORES: dict[str, Callable[[stepkit.Run], Score]] = {
     "adaptation": of_adaptation,
     "cyclegan": of_translation,
     "denoiser": of_denoising,
+    "finetune": of_pretraining,
     "vae": of_likelihood,
     "text": of_text,
 }
-HIGHER_IS_BETTER = (of_accuracy, of_adaptation, of_denoising)
+HIGHER_IS_BETTER = (of_accuracy, of_adaptation, of_denoising, of_pretraining)
+OPTIONS = {"finetune": {"epochs": 2, "steps_per_epoch": 40}}  # Whole epochs of a ResNet are slow without a GPU.
 TARGETS = {"gan": 20.0, "classifier-full": 0.925}
 
 
@@ -127,7 +135,7 @@ def trained(name: str, folder: str, **changes: Any) -> stepkit.Run:
     recipe = import_recipe(source)
     recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **changes))
     with silently():
-        return train_with(recipe, {"run_dir": f"runs/{folder}"}, source)
+        return train_with(recipe, {"run_dir": f"runs/{folder}", **OPTIONS.get(name, {})}, source)
 
 
 def report(name: str) -> bool:
@@ -143,7 +151,8 @@ def report(name: str) -> bool:
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=list(SCORES), help=f"default: {' '.join(SCORES)}")
+    default = [name for name in SCORES if name != "finetune"]
+    parser.add_argument("recipes", nargs="*", default=default, help=f"default: {' '.join(default)}")
     names = parser.parse_args().recipes
     print_hardware()
     Path("runs/quality").mkdir(parents=True, exist_ok=True)

@@ -113,4 +113,4 @@ def _input_dtype(layer: keras.Layer) -> str | None:
 
 
 def _is_users(layer: keras.Layer) -> bool:
-    return isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith("keras.")
+    return isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith(("keras.", "keras_hub."))

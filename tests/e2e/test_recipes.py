@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from checking import checked, findings_in
+from presets import write_resnet
 from processes import ROOT, Command
 from steps import assert_same_run, checkpoints
 
@@ -27,11 +28,13 @@ CONFIGS = {
     "denoiser": IMAGES,
     "diffusion": {**IMAGES, "width": 2, "sampling_steps": 2},
     "distill": IMAGES,
+    "finetune": {**IMAGES, "model": "resnet"},
     "gan": IMAGES,
     "text": {"data": "lines.txt", "batch_size": 3, "width": 4, "blocks": 1},
     "vae": IMAGES,
     "wgan_gp": {**IMAGES, "critic_steps": 2},
 }
+NAMES = [pytest.param(name, marks=[pytest.mark.hub] if name == "finetune" else []) for name in CONFIGS]
 
 
 def test_no_recipe_escapes_this_suite_or_the_docs_and_each_uses_only_the_public_api():
@@ -51,6 +54,8 @@ def write_data(name):
     rng = np.random.default_rng(0)
     np.savez("images.npz", images=rng.integers(0, 256, (30, 4, 4), np.uint8), labels=np.arange(30) % 3)
     Path("lines.txt").write_text("".join(f"{'é' * (1 + line % 2)}\n" for line in range(60)))
+    if name == "finetune":
+        write_resnet("resnet")
     if name == "distill":
         trained("classifier", epochs=1, run_dir="runs/classifier")
 
@@ -63,7 +68,7 @@ def test_new_copies_a_recipe_and_never_overwrites():
     assert "Did you mean 'wgan_gp'" in Command("new", "other", "--from", "wgan-gp").ends_with(2)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", NAMES)
 def test_it_trains_resumes_exactly_runs_on_two_replicas_and_exports(name, capsys):
     write_data(name)
     unbroken = trained(name, run_dir="unbroken", save_every=1)
@@ -86,7 +91,7 @@ def test_it_trains_resumes_exactly_runs_on_two_replicas_and_exports(name, capsys
             np.testing.assert_array_equal(keras.saving.load_model(path)(inputs), model(inputs))
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", NAMES)
 def test_it_passes_check(name):
     write_data(name)
     results = checked(shipped_recipes()[name], {**CONFIGS[name], "batch_size": 4})
