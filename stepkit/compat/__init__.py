@@ -3,6 +3,6 @@
 from stepkit.compat.versions import needing_private_names
 
 with needing_private_names():  # These take some as they are imported.
-    from stepkit.compat import keras_training, patches, tf_graphs, tf_random, tf_runtime
+    from stepkit.compat import keras_training, patches, tf_cluster, tf_graphs, tf_random, tf_runtime, tf_shuffles
 
-__all__ = ["keras_training", "patches", "tf_graphs", "tf_random", "tf_runtime"]
+__all__ = ["keras_training", "patches", "tf_cluster", "tf_graphs", "tf_random", "tf_runtime", "tf_shuffles"]

@@ -21,8 +21,13 @@ def with_shuffles_rewound(make: Callable[[], Any], seed: int) -> Any:
     for shuffle in _shuffles_in(source) if isinstance(source, tf.data.Dataset) else ():
         if shuffle._variant_tensor._id < now:
             is_first = vars(shuffle).setdefault(_FIRST_SEED, seed) == seed
-            _set_draws(shuffle, 0 if is_first else (seed + 1) << 24)
+            _set_draws(shuffle, 0 if is_first else (1 + seed % 1021) << 12)  # TensorFlow makes each skipped draw.
     return source
+
+
+def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
+    """One that takes its seeds from the system, since neither it nor the process had a seed when it was made."""
+    return any(each._seed == 0 and each._seed2 == 0 for each in _shuffles_in(dataset))
 
 
 def _shuffles_in(dataset: Any) -> Iterator[Any]:

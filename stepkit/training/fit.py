@@ -1,5 +1,6 @@
 """`Model.fit` on stepkit's driver: the same arguments and the same results, and a stopped run continues exactly."""
 
+import functools
 import os
 import random
 import types
@@ -17,7 +18,7 @@ from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
 from stepkit.step.keras_model import ModelStep, is_keras_model
 from stepkit.training.fit_callbacks import FitCallbacks
-from stepkit.training.fit_data import refusals_of_keras, source_of
+from stepkit.training.fit_data import as_if_unread, refusals_of_keras, source_of
 from stepkit.training.fit_options import ONE_EPOCH, note_pause, options_for
 
 
@@ -116,8 +117,8 @@ def fit(
     listener = FitCallbacks(model, callbacks, first_epoch=first_epoch, verbose=verbose, validation_freq=validation_freq)
     config = {"batch_size": batch_size, "shuffle": shuffles, "validation_split": validation_split}
     config |= {"class_weight": class_weight, "first_epoch": first_epoch}
-    has_validation = validation_data is not None
-    parts = Parts(lambda: step, make_data, make_eval_data if has_validation else None, listener=listener, config=config)
+    data, eval_data = (functools.partial(as_if_unread, each, resolved) for each in (make_data, make_eval_data))
+    parts = Parts(lambda: step, data, None if validation_data is None else eval_data, listener=listener, config=config)
     _run(parts, resolved, listener, keep_is_given="keep" in options, verbose=1 if verbose == "auto" else int(verbose))
     random.setstate(step.python_rng)  # Or the next unbuilt model would draw the same weights.
     return listener.history_between(initial_epoch, None if resolved.epochs is None else epochs)

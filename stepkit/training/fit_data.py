@@ -1,7 +1,7 @@
 """The data arguments of `Model.fit` as a source of batches."""
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.compat import keras_training
+from stepkit.base.log import logger
+from stepkit.base.options import Options
+from stepkit.compat import keras_training, tf_shuffles
 from stepkit.data.sources.arrays import Arrays
 from stepkit.data.sources.opening import EachPass
 from stepkit.data.sources.own_rows import OwnRows
@@ -22,6 +24,17 @@ def refusals_of_keras() -> Iterator[None]:
         yield
     except ValueError as error:
         raise StepkitError(f"Keras cannot take this data: {' '.join(str(error).split())}") from None
+
+
+def as_if_unread(make: Callable[[], Any], options: Options) -> Any:
+    """A script's stages share their dataset, and one that is finished does not read it when the script runs again."""
+    source = tf_shuffles.with_shuffles_rewound(make, options.seed)
+    if isinstance(source, tf.data.Dataset) and options.run_dir and tf_shuffles.has_unseeded_shuffle(source):
+        logger.warning(
+            "A dataset shuffles without a seed, so a resumed run will see another order. Call "
+            "keras.utils.set_random_seed(0) at the top of the script, or give shuffle a seed."
+        )
+    return source
 
 
 @refusals_of_keras()

@@ -184,7 +184,8 @@ def test_sparse_batches_none_and_scalars(devices, collect):
 
     data = Dataset.from_tensor_slices(tf.sparse.from_dense(np.eye(5, dtype=np.float32))).batch(3)
     data = data.map(lambda x: {"x": x, "absent": None, "factor": 10.0})
-    assert fit(Reading, collect(data), devices=devices).history[0]["x"] == 2
+    for epochs in (1, 2):
+        assert fit(Reading, collect(data), devices=devices, epochs=epochs, run_dir="run").history[-1]["x"] == 2
 
 
 def test_python_lists_are_arrays():

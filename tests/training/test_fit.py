@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from keras_models import X, Y, assert_alike, assert_as_fit, classifier, keras_fit, trained_by
+from steps import assert_same_state
 
 import stepkit
 from stepkit import StepkitError
@@ -195,3 +196,23 @@ def test_another_backend_is_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(StepkitError, match=r"Keras runs on jax.*KERAS_BACKEND=tensorflow"):
         stepkit.fit(model, X, Y)
+
+
+@pytest.mark.slow
+def test_stages_that_share_a_shuffled_dataset_resume_exactly(capsys):
+    def script(folder, last):
+        keras.utils.set_random_seed(0)
+        model, data = classifier(), tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(22).batch(8)
+        stepkit.fit(model, data, epochs=2, verbose=0, run_dir=f"{folder}/a")
+        stepkit.fit(model, data, steps=last, verbose=0, run_dir=f"{folder}/b")
+        return model
+
+    script("run", 2)
+    assert_same_state(script("run", 5), script("unbroken", 5))
+    assert capsys.readouterr().err == ""
+
+
+def test_a_shuffle_with_no_seed_is_named(capsys):
+    tf.random.set_seed(None)
+    stepkit.fit(classifier(), tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(22).batch(22), run_dir="run")
+    assert "shuffles without a seed" in capsys.readouterr().err

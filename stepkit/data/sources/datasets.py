@@ -25,7 +25,7 @@ class DatasetPass(Pass):
             self._feed: IteratorFeed = after._feed
         else:
             marked = dataset.enumerate()
-            self._feed = IteratorFeed(dataset.element_spec, iter(marked.repeat() if repeat else marked), None, -1)
+            self._feed = IteratorFeed(_batch_spec(dataset), iter(marked.repeat() if repeat else marked), None, -1)
             self._pull()
         self.fault = self._feed.fault
         self.fault.raise_if_any()
@@ -61,6 +61,12 @@ class DatasetPass(Pass):
         with self._feed.fault.deferred():
             index, self._feed.batch = next(self._feed.iterator, (-1, self._feed.batch))
             self._feed.index = int(index)
+
+
+def _batch_spec(dataset: tf.data.Dataset) -> Any:
+    """With None for a leaf that is None, as for any other source."""
+    of_none = tf.type_spec_from_value(None)
+    return tf.nest.map_structure(lambda leaf: None if leaf == of_none else leaf, dataset.element_spec)
 
 
 def repeated(batch: Any, spec: Any) -> tf.data.Dataset:
