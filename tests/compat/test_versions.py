@@ -62,7 +62,7 @@ def test_a_setting_that_no_kernel_knows_is_noticed():
 def test_the_stated_versions_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     allowed = {each.name: each.specifier for each in map(Requirement, project["project"]["dependencies"])}
-    for file in ("oldest.txt", "colab.txt"):
+    for file in ("oldest.txt", "colab.txt", "hub.txt"):
         pins = re.findall(r"^(\w+)==([\d.]*\d)", (ROOT / ".ci" / file).read_text(), re.MULTILINE)
         assert pins and [name for name, version in pins if name in allowed and version not in allowed[name]] == []
     caps = project["tool"]["uv"]["constraint-dependencies"]
