@@ -26,7 +26,7 @@ class Config:
     classes: int = 10  # At least as many as the data has.
     frozen_epochs: int = 1  # In these, only the head learns.
     lora: int = 0  # After them, train LoRA weights of this rank. With 0, train the whole backbone.
-    lr: float = 1e-3  # For new weights. Once the pretrained ones train, it is a tenth of this.
+    lr: float = 1e-3  # The head alone takes 5 times this, a pretrained convnet 1/4, and a transformer 1/30.
     pretrained: bool = True  # Without, the same architecture trains from scratch, with no frozen stage.
 
 
@@ -45,6 +45,8 @@ def from_hub(kind: str, config: Config, **arguments: Any) -> Any:
 def make_model(config: Config, backbone: Any) -> keras.Model:
     if has_texts(config):
         inputs = x = {name: keras.Input([None], dtype="int32", name=name) for name in backbone.input}
+    elif any(each.name == "token_ids" for each in backbone.inputs):
+        raise stepkit.StepkitError(f"{config.model} reads texts. Give --data a .csv file with the columns text, label.")
     else:
         scale, offset = (1 / 255 / IMAGENET_STD).tolist(), (-IMAGENET_MEAN / IMAGENET_STD).tolist()
         with suppress(stepkit.StepkitError, AttributeError):  # Not every model says how its pixels were scaled.
@@ -62,9 +64,10 @@ class FineTuner(stepkit.TrainStep):
         super().__init__()
         shape = {} if has_texts(config) else {"image_shape": (config.size, config.size, 3)}
         backbone = from_hub("Backbone", config, load_weights=config.pretrained, **shape)
-        for layer in backbone.layers:
-            if config.pretrained and isinstance(layer, layers.BatchNormalization):
-                layer.trainable = False  # It keeps the statistics that the pretrained weights rely on.
+        norms = [each for each in backbone.layers if isinstance(each, layers.BatchNormalization)]
+        for norm in norms:
+            norm.trainable = not config.pretrained  # It keeps the statistics that the pretrained weights rely on.
+        self.damping = 1 if config.lora or not config.pretrained else 1 / 4 if norms else 1 / 30
         if config.lora > 0:
             backbone.enable_lora(config.lora)
             if not backbone.trainable_variables:
@@ -77,7 +80,7 @@ class FineTuner(stepkit.TrainStep):
         is_frozen = config.pretrained and number <= config.frozen_epochs
         for weight in self.tuned:
             weight.trainable = not is_frozen
-        self.optimizer.learning_rate = config.lr / (10 if config.pretrained and not (is_frozen or config.lora) else 1)
+        self.optimizer.learning_rate = config.lr * (5 if is_frozen else self.damping)
 
     def train(self, batch: Any) -> dict[str, tf.Tensor]:
         updates = {"loss": (self.model, self.optimizer)}
@@ -121,5 +124,5 @@ recipe = stepkit.Recipe(
     data=load_data,
     eval_data=lambda config: load_data(config, "val"),
     config=Config(),
-    options=stepkit.Options(epochs=3, best="max:val_accuracy"),
+    options=stepkit.Options(epochs=3, best="max:val_accuracy", plan="graph"),  # Trying XLA takes a quarter more memory.
 )

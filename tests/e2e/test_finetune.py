@@ -36,7 +36,7 @@ def test_without_the_extra_it_names_the_install_command(monkeypatch):
 def test_a_pretrained_resnet_gets_its_own_scaling_and_beats_one_from_scratch():
     converter = hub().layers.ImageConverter.from_preset("hf://timm/resnet18.a1_in1k")
     options = {"epochs": 1, "steps_per_epoch": 12, "eval_steps": 8, "plan": "eager"}
-    tuned, scratch = (stepkit.train(finetune(pretrained=each, size=32, lr=3e-3), **options) for each in (True, False))
+    tuned, scratch = (stepkit.train(finetune(pretrained=each, size=32), **options) for each in (True, False))
     assert tuned.history[-1]["val_accuracy"] > scratch.history[-1]["val_accuracy"] + 0.1
     assert len(tuned.step.optimizer.variables) == 2 + 2 * 2  # Only the head has slots.
     pixels = np.full([1, 224, 224, 3], 200, np.float32)
@@ -91,7 +91,7 @@ def test_a_tokenizer_in_the_step_resumes(devices):
         ({"model": "nowhere"}, TEXTS, "cannot load a .* from nowhere"),
         ({"model": "hf://not/a/name"}, TEXTS, "Give --model as hf://owner/name or a folder"),
         ({"model": "resnet"}, TEXTS, "the kind of --data that it takes"),
-        ({"data": "sample", "classes": 10}, TEXTS, "the kind of --data that it takes"),
+        ({"data": "sample", "classes": 10}, TEXTS, "tiny reads texts"),
         ({"model": "resnet", "data": "sample", "classes": 10}, TEXTS, "no attention layers for LoRA"),
         ({}, TEXTS.replace(",0", ",2"), "Labels go from 0 to below --classes"),
         ({}, TEXTS.replace("label", "class"), "with the columns text and label"),
