@@ -102,7 +102,7 @@ def test_commands_exit_codes_checks_and_recipes():
     assert list(COMMANDS) == list(FLAGS)
     assert (exits.DONE, exits.FAILED, exits.BAD_INPUT, exits.PAUSED, exits.INTERRUPTED) == (0, 1, 2, 75, 130)
     assert " ".join(CHECKS) == "runs resume replicas frozen learning finite evaluation retracing gpu"
-    recipes = "adaptation classifier cyclegan denoiser diffusion distill gan text vae wgan_gp"
+    recipes = "adaptation classifier cyclegan denoiser diffusion distill finetune gan text vae wgan_gp"
     assert " ".join(shipped_recipes()) == recipes
 
 

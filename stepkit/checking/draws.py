@@ -37,6 +37,8 @@ class TamedDraws:
         self._pattern.assign(list(map(int, pattern)))
 
     def _replace(self, op_type: str, inputs: Any, outputs: Any, is_traced: bool) -> list[tf.Tensor] | None:
+        if is_traced and op_type.endswith("CandidateSampler"):  # The ids, then their expected counts.
+            return [tf.zeros_like(outputs[0]), *map(tf.ones_like, outputs[1:])]
         kind = _DRAW.fullmatch(op_type)["kind"]  # type: ignore[index]
         if not is_traced or kind not in _KINDS.split() or outputs[0].shape.rank is None:
             return None
