@@ -37,14 +37,15 @@ class NotebookDisplay(PlainDisplay):
         self._pictures = ""
         self._due = self._last_result = -math.inf
         self._results_are_rare = True
-        self._is_stale = False
+        self._is_stale = self._has_shown_progress = False
         self._show()
 
     def wants_activity(self) -> bool:
-        return time.monotonic() >= self._due
+        is_about_to_train = bool(self._summary) and not self._has_shown_progress
+        return is_about_to_train or time.monotonic() >= self._due
 
     def activity(self, activity: Activity) -> None:
-        self._activity = activity
+        self._activity, self._has_shown_progress = activity, bool(self._summary)
         if activity.share_of_run is not None:
             self._share = activity.share_of_run
         self._show()

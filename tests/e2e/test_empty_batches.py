@@ -59,6 +59,7 @@ def compare_with_one_device():
 def test_the_update_is_that_of_one_device(one_dnn):
     # glibc fills new memory with a pattern, so that a gradient which no kernel wrote shows.
     environment = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": one_dnn, "MALLOC_PERTURB_": "190"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     child = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
 
