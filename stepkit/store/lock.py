@@ -18,7 +18,7 @@ class FolderLock:
     def __init__(self, folder: Path) -> None:
         """Raises `TimeoutError` if another holds it."""
         self._path = folder / LOCK
-        self._lock = filelock.FileLock(self._path, timeout=_GLANCE_SECONDS)
+        self._lock = filelock.FileLock(self._path, timeout=_GLANCE_SECONDS, thread_local=False)  # A save may take it.
         self._lock.acquire()
         self._descriptor = os.open(self._path, os.O_RDONLY)
 
