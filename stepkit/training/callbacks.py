@@ -134,8 +134,8 @@ class KerasCallbacks(Listener):
     def _warn_of_waits(self) -> None:
         if names := {type(each).__name__ for plan in self._runner.plans for each in self._of_batches[plan.task.name]}:
             logger.warning(
-                f"For the batch methods of {listing(names)}, the host waits for each step. That costs about a "
-                "millisecond a step, which makes a small model several times slower. Use on_epoch_end or log_every, "
+                f"For the batch methods of {listing(names)}, the host waits for each step. That costs a few "
+                "milliseconds a step, which makes a small model several times slower. Use on_epoch_end or log_every, "
                 "or compile with a larger steps_per_execution."
             )
 
