@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
@@ -179,7 +180,8 @@ def _gather_numbers(x: tf.Tensor) -> tf.Tensor:
     own = tf.one_hot(replica, replica_count(), dtype=tf.int64)[:, None] * tf.shape(x, tf.int64)
     shapes = tf.cast(sum_over_replicas(own), tf.int32)
     sizes = tf.reduce_prod(shapes, axis=1)
-    nothing = tf.constant(-0.0 if x.dtype.is_floating else 0, x.dtype)  # To add 0.0 would turn -0.0 into it.
+    # To add 0.0 would turn -0.0 into it. It is an array, since TensorFlow's cache of scalars takes the two for one.
+    nothing = tf.constant(np.array(-0.0, x.dtype.as_numpy_dtype))
     before, after = (tf.fill([tf.reduce_sum(each)], nothing) for each in (sizes[:replica], sizes[replica + 1 :]))
     flat = sum_over_replicas(tf.concat([before, tf.reshape(x, [-1]), after], 0))
     if not tf.executing_eagerly() and x.shape[1:].is_fully_defined():

@@ -206,6 +206,9 @@ def test_any_dtype_is_gathered_and_predicted(devices):
         def predict(self, x):
             return stepkit.share(stepkit.gather(super().predict(x)))
 
+    for device in tf.config.list_logical_devices():
+        with tf.device(device.name):
+            tf.constant(0.0, tf.float32)  # TensorFlow caches it, and would give it for -0.0 too.
     assert_any_dtype_comes_through(devices=devices)
     assert_any_dtype_comes_through(Gathering, devices=devices, plan="eager")
 
