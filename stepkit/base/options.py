@@ -41,6 +41,7 @@ _LEAST = {
     "steps": 0,
     "steps_per_epoch": 1,
     "eval_steps": 1,
+    "prefetch": 0,
     "seed": 0,
     "threads": 1,
     "keep": 1,
@@ -80,6 +81,7 @@ class Options:
         fresh: Move the run in run_dir aside and start anew.
         allow_changes: Continue the run although its config has changed.
         fused_kernels: Update with one kernel a variable for Adam and SGD, and one for BatchNorm. Off: Keras's own ops.
+        prefetch: Most batches to load ahead of the step; 0 for data that reads the model. Default: as memory allows.
 
     Raises:
         StepkitError: A value has the wrong type or is out of range.
@@ -116,6 +118,7 @@ class Options:
     fresh: bool = False
     allow_changes: bool = False
     fused_kernels: bool = True
+    prefetch: _Count = None
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
