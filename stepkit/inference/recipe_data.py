@@ -9,8 +9,9 @@ from typing import Any
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.recipe import Recipe, make_part
-from stepkit.data.images.inspection import Inspection, with_inspection
-from stepkit.data.images.loader import query_of, read_images
+from stepkit.data.images.inspection import Inspection, replaced_names, with_inspection
+from stepkit.data.images.loader import query_of
+from stepkit.data.images.reading import read_images
 from stepkit.data.sources.own_rows import OwnRows
 
 
@@ -21,7 +22,8 @@ def recipe_data(recipe: Recipe, part: str, config: Any, *, needs_labels: bool) -
         return make_part(dataclasses.replace(recipe, config=config), part)
 
     trained_on, data = getattr(recipe.config, "data", None), getattr(config, "data", None)
-    inspection = Inspection(None if data == trained_on else str(trained_on), needs_labels)
+    replaced = replaced_names(recipe.config, config)
+    inspection = Inspection(None if data == trained_on else str(trained_on), needs_labels, replaced=replaced)
     try:
         source = make(with_inspection(config, inspection))
     except StepkitError as error:

@@ -16,7 +16,7 @@ from PIL import Image
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.data.images import array_files, files, loader, pixels
+from stepkit.data.images import array_files, batching, files, pixels
 
 
 def save(path, image=None, **options):
@@ -114,7 +114,7 @@ def test_a_large_folder_streams_the_same_batches(monkeypatch):
     for shade in range(5):
         save(f"photos/{shade % 2}/{shade}.png", Image.new("L", (4, 4), shade))
     held = stepkit.images("photos", 2, labels=True)
-    monkeypatch.setattr(loader, "_MEMORY_BYTES", 4 * 16)
+    monkeypatch.setattr(batching, "_MEMORY_BYTES", 4 * 16)
     streamed = stepkit.images("photos", 2, labels=True)
     assert isinstance(streamed, stepkit.OwnRows)
     for _, one, other in zip(range(7), stepkit.endless(held, 1), stepkit.endless(streamed, 1), strict=False):
@@ -226,7 +226,7 @@ def test_only_so_many_pixels_are_decoded_at_once(monkeypatch):
 
     for index in range(16):
         save(f"photos/{index}.png")
-    monkeypatch.setattr(loader, "PIXEL_LIMIT", 2 * 4 * 4)
+    monkeypatch.setattr(batching, "PIXEL_LIMIT", 2 * 4 * 4)
     monkeypatch.setattr(pixels, "_fitted", counted)
     assert len(everything("photos", size=2)) == 16 and len(threads) == 2
 

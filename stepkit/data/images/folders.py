@@ -17,15 +17,20 @@ _SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validat
 
 
 def in_folder(folder: Path, split: str) -> Splits:
+    found = split_folders(folder)
+    return {each: _image_set(found[each]) for each in splits_to_read(found, split)}
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
     inside = {each.name.lower(): each for each in _entries(folder) if each.is_dir()}
     # Reversed, so that the first of a split's names wins.
     found = {each: inside[name] for each, names in _SPLIT_NAMES.items() for name in reversed(names) if name in inside}
     if "train" not in found or inside.keys() - {name for names in _SPLIT_NAMES.values() for name in names}:
-        return {"train": _image_set(folder)}
-    return {each: _image_set(found[each]) for each in splits_to_read(found, split)}
+        return {"train": folder}
+    return found
 
 
-def _image_set(folder: Path) -> ImageSet:
+def image_files(folder: Path) -> list[Path]:
     files = list(_files(folder, set()))
     paths = [each for each in files if each.suffix.lower() in SUFFIXES]
     others = Counter(each.suffix.lower() or each.name for each in files if each.suffix.lower() not in SUFFIXES)
@@ -36,7 +41,10 @@ def _image_set(folder: Path) -> ImageSet:
         logger.warning(
             f"Left out of {folder}, as no images: {listing(f'{n:,} {kind}' for kind, n in others.most_common(5))}."
         )
-    shapes = list(map(shape_of_file, with_progress("checking images", paths, len(paths))))
+    return paths
+
+
+def of_files(folder: Path, paths: list[Path], shapes: list[Shape]) -> ImageSet:
     (height, width, _), _ = Counter(shapes).most_common(1)[0]
     places = [each.relative_to(folder).parts for each in paths]
     loose = next((each[0] for each in places if len(each) == 1), None)
@@ -49,6 +57,11 @@ def _image_set(folder: Path) -> ImageSet:
         why_unlabelled=f"{loose} lies in no subfolder. Put each class in a subfolder of its own",
         names=["/".join(each) for each in places],
     )
+
+
+def _image_set(folder: Path) -> ImageSet:
+    paths = image_files(folder)
+    return of_files(folder, paths, list(map(shape_of_file, with_progress("checking images", paths, len(paths)))))
 
 
 def _files(folder: Path, visited: set[str]) -> Iterator[Path]:

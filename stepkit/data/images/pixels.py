@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageMode, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageMode, ImageOps, UnidentifiedImageError
 
 from stepkit.base.errors import StepkitError
 
@@ -16,6 +16,11 @@ PIXEL_LIMIT = 80_000_000
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP")
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
 _OPENED = [name for name in _FORMATS if name in Image.OPEN]
+_FEW_COLOURS = 32
+_ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
+
+Frame = tuple[float, float]  # The shares of an image's height and width that a crop about its centre keeps.
+Content = Literal["picture", "mask", "either"]
 
 
 class Shape(NamedTuple):
@@ -24,10 +29,24 @@ class Shape(NamedTuple):
     channels: int
 
 
+class Header(NamedTuple):
+    shape: Shape  # When it stands upright.
+    has_palette: bool
+
+
 def shape_of_file(path: Path) -> Shape:
     """From its header alone, before any rotation."""
     with warnings.catch_warnings(action="ignore"), _opened(path) as image:
-        return Shape(image.height, image.width, 1 if ImageMode.getmode(image.mode).basemode == "L" else 3)
+        return _shape_of(image)
+
+
+def header_of_file(path: Path) -> Header:
+    with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+        height, width, channels = _shape_of(image)
+        # To look for EXIF in a PNG would decode it, and Pillow has turned a TIFF already.
+        if "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE:
+            height, width = width, height
+        return Header(Shape(height, width, channels), has_palette=image.mode == "P")
 
 
 def pixels_of_file(path: Path, shape: Shape) -> np.ndarray:
@@ -35,6 +54,25 @@ def pixels_of_file(path: Path, shape: Shape) -> np.ndarray:
         image.draft(None, (2 * max(shape[:2]),) * 2)  # A JPEG can be decoded at a part of its size.
         ImageOps.exif_transpose(image, in_place=True)
         return _fitted(image, shape)
+
+
+def pixels_in_frame(path: Path, shape: Shape, frame: Frame, content: Content) -> np.ndarray:
+    """For the images of a pair, which must show the same part of their scene."""
+    with _opened(path) as image:
+        is_flat = content == "either" and image.format != "JPEG" and _has_few_colours(image)
+        if content != "mask":
+            image.draft(None, (2 * max(shape[:2]),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        whole = _class_numbers(image, path, shape) if content == "mask" else _in_channels(image, shape.channels)
+        top, left = whole.height * (1 - frame[0]) / 2, whole.width * (1 - frame[1]) / 2
+        blending = Image.Resampling.NEAREST if content == "mask" or is_flat else Image.Resampling.LANCZOS
+        box = (left, top, whole.width - left, whole.height - top)
+        return np.asarray(whole.resize((shape.width, shape.height), blending, box)).reshape(shape)
+
+
+def frame_for(found: Shape, wanted: Shape) -> Frame:
+    excess = (found.height * wanted.width) / (found.width * wanted.height)
+    return (1 / excess, 1) if excess > 1 else (1, excess)
 
 
 def pixels_of_array(pixels: np.ndarray, shape: Shape) -> np.ndarray:
@@ -49,18 +87,46 @@ def as_bytes(values: np.ndarray, black: float, white: float) -> np.ndarray:
 
 
 def _fitted(image: Image.Image, shape: Shape) -> np.ndarray:
-    """Scaled to cover the shape, and cropped about its centre. What is transparent becomes white."""
+    """Scaled to cover the shape, and cropped about its centre."""
+    image = _in_channels(image, shape.channels)
+    if image.size != (shape.width, shape.height):
+        image = ImageOps.fit(image, (shape.width, shape.height), Image.Resampling.LANCZOS)
+    return np.asarray(image).reshape(shape)
+
+
+def _shape_of(image: Image.Image) -> Shape:
+    return Shape(image.height, image.width, 1 if ImageMode.getmode(image.mode).basemode == "L" else 3)
+
+
+def _has_few_colours(image: Image.Image) -> bool:
+    return image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") and image.getcolors(_FEW_COLOURS) is not None
+
+
+def _class_numbers(image: Image.Image, path: Path, shape: Shape) -> Image.Image:
+    """In one channel, the numbers as they are stored: a palette's indices, not its colours."""
+    if shape.channels == 3:
+        return _in_mode(image, "RGB")
+    values = np.atleast_3d(np.asarray(image))
+    if values.shape[-1] >= 3 and (values[..., 1:3] != values[..., :1]).any():
+        raise StepkitError(f"{path} is a mask in colours, which are no class numbers. Give its folder 3 channels.")
+    if not np.array_equal(numbers := values[..., 0].astype(np.uint8), values[..., 0]):
+        raise StepkitError(
+            f"{path} is a mask with values from {values.min()} to {values.max()}, but a batch holds whole numbers "
+            "from 0 to 255. Number the classes anew, or load them with stepkit.OwnRows."
+        )
+    return Image.fromarray(numbers)
+
+
+def _in_channels(image: Image.Image, channels: int) -> Image.Image:
+    """As 8 bits of grey or of colour. What is transparent becomes white."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
         values = np.asarray(image)
         white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray(as_bytes(values, 0, white))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), _in_mode(image, "RGBA"))
-    if image.mode != (mode := "L" if shape.channels == 1 else "RGB"):
-        image = _in_mode(_in_mode(image, "RGB"), mode)
-    if image.size != (shape.width, shape.height):
-        image = ImageOps.fit(image, (shape.width, shape.height), Image.Resampling.LANCZOS)
-    return np.asarray(image).reshape(shape)
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else _in_mode(_in_mode(image, "RGB"), mode)
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
