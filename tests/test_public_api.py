@@ -45,7 +45,7 @@ SIGNATURES = {
     "gather": "(x)",
     "images": (
         "(name, batch_size, *, split='train', labels=False, size=None, channels=None, classes=None, holdout=0.0, "
-        "drop_remainder=False)"
+        "drop_remainder=False, shuffle=None, masks=None)"
     ),
     "load": "(run, which='last', *, recipe=None, averaged=False)",
     "minimize": "(forward, batch, updates, *, micro_batches=1)",
