@@ -16,6 +16,10 @@ class Stateful(Protocol):
     def set_state(self, state: Any, /) -> object: ...
 
 
+def is_stateful(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("get_state", "set_state"))
+
+
 class Listener:
     """This one does nothing. `task` is "train" or "evaluate", and batches count from 0 in each epoch."""
 

@@ -20,7 +20,8 @@ class Recipe:
         step: A class or a function that builds the step: a `TrainStep`, a plain object with `models`, `optimizers`
             and `train`, or a compiled Keras model. It is called after seeding, in the strategy's scope.
         data: The training batches, or a function that returns them: `Arrays`, `EachPass`, a `tf.data.Dataset`, a
-            `keras.utils.PyDataset` or a list.
+            `keras.utils.PyDataset` or any iterable. None for a step that makes its own, which then needs `steps` or
+            `steps_per_epoch`, and gets None for its batch.
         config: Passed to `step`, `data` and `eval_data`, which are otherwise called with nothing. Each field of a
             dataclass becomes a flag of `stepkit train`.
         eval_data: Like `data`. The step's `evaluate` runs over it after each epoch.

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.base.recipe import Recipe, make_part
+from stepkit.base.recipe import Recipe
 from stepkit.compat import patches
-from stepkit.compat.global_rng import set_random_seed
 from stepkit.data.batches import components, fingerprint, on_host, spec_of
+from stepkit.data.passes import Reading
 from stepkit.data.sources.opening import is_single_use
 from stepkit.data.specs import Specs
 from stepkit.data.stream import Stream
 from stepkit.distribute.replicas import row_count
+from stepkit.driver.startup.building import BuildSettings, build_step, seeded
+from stepkit.training.train import resolve
 
 _SECONDS = 4.0
 _LEAST_BATCHES, _KEPT_BATCHES, _MOST_BATCHES = 2, 12, 5000
@@ -41,9 +43,12 @@ class Survey:
         gc.collect()  # An iterator that lives on keeps the lock of a half-filled cache.
 
     def _read(self, recipe: Recipe, part: str) -> None:
-        set_random_seed(recipe.options.seed)
-        source = make_part(recipe, part)
-        stream = Stream(source, recipe.options.seed, for_training=part == "data")
+        options, parts = recipe.options, resolve(recipe)
+        source = seeded(getattr(parts, f"make_{part}"), options.seed)
+        stream = Stream(source, options.seed, Reading(prefetch=options.prefetch), for_training=part == "data")
+        if stream.reads_the_model:
+            settings = BuildSettings(options.steps or 1, options.seed)
+            stream.step = build_step(parts.make_step, tf.distribute.get_strategy(), settings, "graph").step
         self.length, total = stream.current.length, stream.current.examples
         passes = 2 if part == "data" and not is_single_use(source) else 1
         deadline = time.monotonic() + _SECONDS
@@ -52,6 +57,7 @@ class Survey:
             self._note(on_host(current.peek(), copy=False))
             with patches.noting_traces() as names:
                 stream.moved(current.skip(1))
+                stream.look()
             self.recent_traces.append(names)
             if current.ended:
                 self.first_pass, passes = self.first_pass or len(self.examples[None]), passes - 1

@@ -30,6 +30,10 @@ def op_determinism() -> Iterator[None]:
         yield
 
 
+def is_op_determinism_on() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
 def swap_global_randomness(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
     """Exchanges TensorFlow's global seed, the source of its op seeds and Keras's global generator."""
     before = (*global_tensorflow_seed(), swap_keras_generator(state[2]))
@@ -48,9 +52,14 @@ def put_back_tensorflow_seed(state: tuple[Any, Any]) -> None:
     runtime._seed, runtime._rng = state
 
 
+def keras_generator() -> Any:
+    """None until this thread first draws from it."""
+    return global_state.get_global_attribute(_KERAS_GENERATOR)
+
+
 def swap_keras_generator(generator: Any) -> Any:
     """Exchanges what `keras.random.*(seed=None)` draws from, in this thread."""
-    before = global_state.get_global_attribute(_KERAS_GENERATOR)
+    before = keras_generator()
     global_state.set_global_attribute(_KERAS_GENERATOR, generator)
     return before
 

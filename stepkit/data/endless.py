@@ -1,4 +1,4 @@
-"""Reads a source pass after pass, so that sources of different lengths can be zipped."""
+"""Reads a source outside a run: one pass, or pass after pass, so that sources of different lengths can be zipped."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,3 +31,10 @@ def endless(source: Any, seed: int) -> Iterator[Any]:
         batch = current.peek()
         stream.moved(current.skip(1))
         yield batch
+
+
+def one_pass(source: Any) -> Iterator[Any]:
+    stream = Stream(source, 0, for_training=False)
+    while not (current := stream.current).ended:
+        yield current.peek()
+        stream.moved(current.skip(1))

@@ -17,7 +17,7 @@ def warn_of_leaky_split(training: Stream, evaluation: Stream | None) -> None:
 
 
 def _cuts(stream: Stream) -> set[str]:
-    if not isinstance(current := stream.current, DatasetPass):
+    if stream.reads_the_model or not isinstance(current := stream.current, DatasetPass):
         return set()
     # Under EachPass every shuffle gets another seed for each pass.
     return tf_data.cuts_after_a_shuffle(current.dataset, is_rebuilt=stream.passes_are_independent)

@@ -2,10 +2,38 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepkit.data.batches import DeviceFeed, StackedFeed, spec_of
 from stepkit.data.fault import Fault
+from stepkit.distribute.replicas import ReplicaRange
+
+Mark = dict[str, Any]  # What brings a new pass to the batch at `mark["index"]`. A checkpoint can hold it.
+
+
+class CannotJump(Exception):
+    """The data has to be replayed. The message is the reason, as a clause."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a stream reads its source."""
+
+    replica_range: ReplicaRange = field(default_factory=ReplicaRange)
+    prefetch: int | None = None
+    is_saved: bool = False  # Its passes keep marks.
+
+    @property
+    def is_on_workers(self) -> bool:
+        return self.replica_range.span < self.replica_range.count
+
+
+class Ahead(NamedTuple):
+    """How far a pass may load while steps run."""
+
+    feed: int  # The batches that the next feed will be asked for.
+    most: int
+    until: float  # By `time.perf_counter`.
 
 
 @dataclass
@@ -17,6 +45,7 @@ class IteratorFeed:
     batch: Any  # The next one to train on.
     index: int  # Its index: 0 once the next pass has begun, and -1 if there is none.
     fault: Fault = field(default_factory=Fault)
+    waited: float = 0.0  # Seconds that the last call has spent on the iterator.
 
 
 class Pass(ABC):
@@ -30,11 +59,12 @@ class Pass(ABC):
     def __init__(self) -> None:
         self.offset = 0  # Batches used.
         self.fault = Fault()  # `feed` and `skip` stop at one, and the stream raises it once it has moved.
+        self.drawn_by_its_end = b""  # After `close`: the random states that `on_epoch_end` went on from.
 
     @property
     @abstractmethod
     def ended(self) -> bool:
-        """True as soon as the last batch is used."""
+        """True as soon as the last batch is used. With a `prefetch` of 0, it may take a `look` to tell."""
 
     @abstractmethod
     def peek(self) -> Any:
@@ -59,5 +89,27 @@ class Pass(ABC):
         """A source for trials, which feeds like this one and uses none of it. None if the shapes may vary."""
         return None
 
-    def close(self) -> None:  # noqa: B027
-        """Called once, when the pass is left."""
+    def look(self) -> None:  # noqa: B027
+        """Loads the next batch, or finds that there is none."""
+
+    def moved(self) -> None:  # noqa: B027
+        """Called when `offset` has grown."""
+
+    def gains_from_overlap(self, batches: int) -> bool:
+        """Whether it has enough to load meanwhile, if that many batches may follow those of the last feed."""
+        return False
+
+    def load_ahead(self, ahead: Ahead) -> None:  # noqa: B027
+        """Uses the time in which steps run."""
+
+    def mark(self, *, is_last: bool = False) -> Mark:
+        """Of the next batch, or of one before it. The run's last is worth more time. It may raise `CannotJump`."""
+        return {"index": self.offset}
+
+    def jump(self, mark: Mark) -> bool:
+        """Goes to that batch without making those before it, and says whether it is the one that was marked."""
+        self.offset = mark["index"]
+        return True
+
+    def close(self, drawn_by_its_end: bytes = b"") -> None:  # noqa: B027
+        """Called once, when the pass is left. With the states of an earlier start, as if it had been read as then."""

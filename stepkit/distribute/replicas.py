@@ -91,7 +91,7 @@ def rows_of(leaf: Any, begin: Any, end: Any) -> Any:
 
 def split(strategy: tf.distribute.Strategy, batch: Any, *, is_own_rows: bool) -> Any:
     """Each local replica's share of a global batch, or of a batch that holds only this worker's rows."""
-    if strategy.num_replicas_in_sync == 1:
+    if strategy.num_replicas_in_sync == 1 or batch is None:
         return batch
     require_rows(batch, "over devices")
     replica_range = local_replicas(strategy)

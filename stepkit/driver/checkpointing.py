@@ -8,6 +8,7 @@ from typing import Any
 from stepkit.base.errors import Diverged, RunFailed
 from stepkit.base.log import logger
 from stepkit.base.spans import parse_interval
+from stepkit.driver.data_state import data_states
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import parts_of_other_workers
 from stepkit.driver.progress import Progress, as_saved
@@ -105,8 +106,10 @@ class Checkpointer:
         state = as_saved(self._progress, self._runner.get_state()) | self._startup_state
         elsewhere = parts_of_other_workers(self._job.coordinator, self._runner.inventory)
         if self._saver is not None:
+            is_last = self._progress.is_over(self._job.options) or self._job.interrupts.signalled is not None
+            of_data = data_states(self._runner, is_last=is_last)
             self._saver.save(
-                self._runner.inventory, state, elsewhere, self._states_before or read_states(self._stateful)
+                self._runner.inventory, state, elsewhere, (self._states_before or read_states(self._stateful)) | of_data
             )
         self._saved_at, self._saved_epochs = self._progress.iteration, self._progress.epochs
         self.cadence.restart()

@@ -12,6 +12,7 @@ from stepkit.report.display import Activity
 from stepkit.step.state.averaging import averaged_weights
 
 _GRACE_SECONDS = 0.5  # An evaluation that ends this soon is not given up for a signal.
+EVAL_STEPS_FIX = "Set eval_steps to the number of batches to evaluate."
 
 
 class Evaluation:
@@ -41,10 +42,15 @@ class Evaluation:
 
     def _go_through_batches(self) -> bool:
         plan, grace_ends, is_last = self._plan, time.monotonic() + _GRACE_SECONDS, False
+        if plan.stream.reads_the_model and self._steps is None:
+            plan.stream.upcoming()
+            plan.stream.require_an_end(EVAL_STEPS_FIX)
         while not is_last:
             if self._interrupts.signal() and self._coordinator.from_chief("the clock", time.monotonic() > grace_ends):
                 return False
             self._sizer.advance(self._steps and self._steps - plan.done, self._batches.before_call(plan.done))
+            if plan.done != self._steps:
+                plan.stream.find_the_end()
             ended = plan.stream.current.ended
             is_last = self._batches.after_call(
                 plan.done, is_last=ended or plan.done == self._steps, pass_has_ended=ended
@@ -55,7 +61,8 @@ class Evaluation:
     def _show(self) -> None:
         if self._display.wants_activity():
             total = min(filter(None, [self._steps, self._plan.stream.current.length]), default=None)
-            self._display.activity(Activity("evaluating", self._plan.done, total, self._sizer.steps_per_second))
+            speed, waiting = self._sizer.steps_per_second, self._sizer.waiting
+            self._display.activity(Activity("evaluating", self._plan.done, total, speed, waiting=waiting))
 
 
 def as_validation(values: Values) -> Values:

@@ -73,7 +73,7 @@ class Loop:
         progress.epochs, progress.epoch_steps, progress.epoch_is_trained = row["epoch"], 0, False
         self.runner.training.task.reset()
         with self.checkpointer.saving_on_a_fault():  # The records come first, so that no saved step lacks them.
-            self.progress_logger.epoch(row, steps, self._stepper.sizer.steps_per_second)
+            self.progress_logger.epoch(row, steps, self._stepper.sizer)
             self._write_samples()
         self.checkpointer.save()
         if self._best is not None:

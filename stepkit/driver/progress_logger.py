@@ -8,11 +8,13 @@ from typing import Any
 from stepkit.base.epoch import Row, Values
 from stepkit.base.log import logger
 from stepkit.base.options import Options
+from stepkit.data.sources.nothing import NoDataPass
 from stepkit.distribute.devices import thread_count
 from stepkit.driver.hooks import metrics_of
 from stepkit.driver.interrupts import Request
 from stepkit.driver.progress import Progress
 from stepkit.driver.step_runner import StepRunner
+from stepkit.driver.timing import CallSizer
 from stepkit.optimize.learning_rates import optimizer_values
 from stepkit.optimize.updates import distinct, layers_in_module
 from stepkit.report import text
@@ -44,15 +46,15 @@ class ProgressLogger:
         ]
         self._reporter.summary(rows)
 
-    def training(self, steps_per_second: float | None) -> None:
-        progress, left = self._progress, self._steps_left()
+    def training(self, sizer: CallSizer) -> None:
+        progress, left, steps_per_second = self._progress, self._steps_left(), sizer.steps_per_second
         ends = [self._epoch_length(), None if left is None else progress.epoch_steps + left]
         total = min(filter(None, ends), default=None)
         seconds = left / steps_per_second if left is not None and steps_per_second else None
         values = self._runner.training.task.read()
         title = self._epoch_title(progress.epochs + 1)
         share = None if left is None else progress.iteration / max(1, progress.iteration + left)
-        activity = Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values, share)
+        activity = Activity(title, progress.epoch_steps, total, steps_per_second, seconds, values, share, sizer.waiting)
         self._reporter.display.activity(activity)
 
     def log_point(self, values: Values) -> None:
@@ -60,10 +62,10 @@ class ProgressLogger:
             f"step {self._progress.iteration:,}", values, self._progress.iteration, "", self._steady(values)
         )
 
-    def epoch(self, row: Row, steps: int, steps_per_second: float | None) -> None:
+    def epoch(self, row: Row, steps: int, sizer: CallSizer) -> None:
         seconds, self._epoch_began = time.monotonic() - self._epoch_began, time.monotonic()
         self._measured_length = steps
-        note = ", ".join([text.duration(seconds), *([text.rate(steps_per_second)] if steps_per_second else [])])
+        note = ", ".join([text.duration(seconds), *text.speed(sizer.steps_per_second, sizer.waiting)])
         title = f"{self._epoch_title(row['epoch'])}  step {row['iteration']:,}"
         self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})", self._steady(row))
 
@@ -119,7 +121,7 @@ class ProgressLogger:
 
     def _data(self) -> str:
         current, length = self._runner.training.stream.current, self._epoch_length()
-        details = ["endless"] if current.endless else []
+        details = ["none" if isinstance(current, NoDataPass) else "endless"] if current.endless else []
         if current.examples is not None:
             details.append(text.counted(current.examples, "example"))
         if length is not None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stepkit.base.events import Stateful
+from stepkit.base.events import Stateful, is_stateful
 from stepkit.base.log import logger
 from stepkit.base.recipe import Parts
 from stepkit.store.python_values import Unsavable, copied
@@ -30,10 +30,6 @@ def by_class_name(objects: Iterable[Any]) -> dict[str, Any]:
         named[f"{name}:{counts[name]}" if counts[name] else name] = each
         counts[name] += 1
     return named
-
-
-def is_stateful(value: Any) -> bool:
-    return isinstance(value, Stateful) and callable(value.get_state) and callable(value.set_state)
 
 
 def read_states(holders: Mapping[str, Stateful]) -> dict[str, Any]:

@@ -95,8 +95,6 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
         history = job.storage.history_through(progress.epochs)
         job.storage.saver.prepare(started.runner.inventory)
     history = job.coordinator.from_chief("the history", history)
-    if job.options.steps_per_epoch is None and started.runner.training.stream.has_turned_out_ended:
-        progress.epoch_is_trained = progress.epoch_steps > 0
     # A run that awaits an evaluation has not reported its last step.
     kept_through = progress.iteration - (progress.epoch_is_trained or lacks_its_ending)
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stepkit.base.errors import StepkitError, listing
+from stepkit.base.events import is_stateful
 from stepkit.base.log import logger
 from stepkit.compat.global_rng import IsolatedRng
-from stepkit.data.specs import encode_spec
+from stepkit.data.specs import decode_spec, encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
-from stepkit.driver.python_state import STEP, is_stateful, read_states, write_states
+from stepkit.driver.python_state import STEP, read_states, write_states
 from stepkit.optimize.health import Health
 from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.eager import EagerPlan
@@ -61,6 +62,8 @@ class StepRunner:
         self._strategy = setup.strategy
         self._coordinator = setup.coordinator
         self._sample_seeder = Seeder(setup.inventory, setup.strategy, setup.seed, "samples")
+        for stream in filter(None, (data, eval_data)):
+            stream.step = record.step
         self.training = PLANS[plan](Task(setup, "train", record.train), data)
         self.evaluation = None
         if eval_data is not None:
@@ -95,7 +98,11 @@ class StepRunner:
         self.training.done = iteration
         self.training.task.sums.resume(state.sums)
         for plan in self.plans:
-            plan.specs.resume(state.specs.get(self._name_of(plan), []), plan.stream.current.spec())
+            saved = state.specs.get(self._name_of(plan), [])
+            if plan.stream.reads_the_model:
+                plan.specs.known = list(map(decode_spec, saved))
+            else:
+                plan.specs.resume(saved, plan.stream.current.spec())
 
     def start_epoch(self, number: int) -> set[Owner]:
         """Gives what it replaced."""
@@ -115,7 +122,9 @@ class StepRunner:
 
     def build(self, *, thoroughly: bool = False) -> None:
         for plan in self.plans:
-            plan.build(thoroughly=thoroughly)
+            # An evaluation's first batch would be drawn an epoch early.
+            if plan is self.training or plan.specs.known or not plan.stream.reads_the_model:
+                plan.build(thoroughly=thoroughly)
         self.health.admit_new()
 
     def forget(self) -> None:

@@ -61,6 +61,9 @@ class Stepper:
                 self._logs.steps_left(progress.iteration),
                 until_event,
             )
+            is_counted_out = length is not None and progress.epoch_steps + plan.done - before >= length
+            if not is_counted_out:  # Otherwise the next batch waits for the hooks.
+                plan.stream.find_the_end()
         if steps := plan.done - before:
             progress.iteration += steps
             progress.epoch_steps += steps
@@ -75,7 +78,7 @@ class Stepper:
             self._runner.training.stream.current.fault.raise_if_any()
             self._checkpointer.watch()
             if self._job.wants_activity():
-                self._progress_logger.training(self.sizer.steps_per_second)
+                self._progress_logger.training(self.sizer)
             self._log_if_due()
 
     def _log_if_due(self) -> None:

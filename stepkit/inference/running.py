@@ -13,6 +13,7 @@ from stepkit.base.spans import is_count
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.compat.numerics import computing_with
+from stepkit.data.passes import Reading
 from stepkit.data.sources.arrays import Arrays
 from stepkit.data.sources.own_rows import OwnRows
 from stepkit.data.stream import Stream
@@ -97,7 +98,8 @@ def _running(step: Any, name: str, data: Any, steps: int | None) -> Iterator[tup
         explaining_tensorflow(),
         averaged_weights(inventory),
     ):
-        stream = Stream(data, origin.seed, local_replicas(strategy), for_training=False)
+        stream = Stream(data, origin.seed, Reading(local_replicas(strategy)), for_training=False)
+        stream.step = step
         if steps is None and stream.current.endless:
             raise StepkitError(f"The data to {name} is endless. Set steps to the number of batches to take.")
         _meet_other_workers(strategy)

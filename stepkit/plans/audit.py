@@ -25,14 +25,11 @@ def audit(task: Task, traced: TracedStep) -> None:
 
 
 @contextmanager
-def watching_python_draws(task: Task) -> Iterator[None]:
+def watching_python_draws(task: Task) -> Iterator[PythonDraws]:
     """Around steps that run Python: eagerly, or through `tf.numpy_function`."""
-    if not (task.setup.is_saved and task.is_training):
-        yield
-        return
     draws = PythonDraws(task.record.step)
-    yield
-    if used := draws.used():
+    yield draws
+    if task.setup.is_saved and task.is_training and (used := draws.used()):
         logger.warning(
             f"{task.title} draws from {listing(used)}, whose state is not saved, so a resumed run will not be exact. "
             "Draw from self.rng. For a tf.numpy_function, pass it a seed from there, for np.random.default_rng(seed)."

@@ -57,16 +57,21 @@ class XlaPlan(GraphPlan):
             raise CannotCompile(self.name, f"on a GPU, XLA takes no int32 variable such as {name}; make it int64")
 
     def _run_some(self, limit: int) -> int:
-        current = self.stream.current
-        traced = self._traced_for(current.spec())
+        with self._loading():
+            spec = self.stream.current.spec()
+        traced = self._traced_for(spec)
         with self._on_its_device():
             if traced not in self._compiled:
+                self._background.wait()
                 self._rehearse(traced)
                 self.traces += 1
-            steps = self._run(self._feed(traced, limit), limit)
+            with self._loading():
+                feed = self._feed(traced, limit)
+            return self._run(feed, limit)
+
+    def _raise_hidden_fault(self) -> None:
         if self._guard is not None:
             self._guard.raise_fault()
-        return steps
 
     def _on_its_device(self) -> AbstractContextManager[None]:
         """A compiled function runs on the default device, wherever its variables are."""

@@ -1,8 +1,12 @@
 """The `eager` plan: plain Python, one step at a time, for breakpoints and prints."""
 
+from contextlib import nullcontext
+from typing import Any
+
 import tensorflow as tf
 
 from stepkit.data.batches import as_tensors
+from stepkit.data.specs import blank_batch
 from stepkit.plans.audit import watching_python_draws
 from stepkit.plans.plan import Plan
 from stepkit.plans.variants import Answer, explore
@@ -16,7 +20,8 @@ class EagerPlan(Plan):
     def build(self, *, thoroughly: bool = False) -> None:
         # Tracing would trip over the very code that this plan is for, so it runs real steps and undoes them.
         self.task.setup.inventory.refresh()
-        self.specs.index_for(self.stream.current.spec())
+        if not self._is_too_early():
+            self.specs.index_for(self.stream.current.spec())
         models = self.task.record.members("models").values()
         if thoroughly or not all(getattr(model, "built", True) for model in models):
             with self.task.building_randomness(self.done):
@@ -30,15 +35,24 @@ class EagerPlan(Plan):
 
     def _run_some(self, limit: int) -> int:
         self.task.reseed(self.done)
-        with watching_python_draws(self.task):
-            rows, pairs = self._run(lambda period: (self.done + 1) % period == 0)
+        with self._loading():
+            batch = self.stream.current.peek()
+        if not self.specs.known:
+            self.specs.index_for(self.stream.current.spec())
+        with watching_python_draws(self.task) if self.task.setup.is_saved else nullcontext():
+            rows, pairs = self._run(batch, lambda period: (self.done + 1) % period == 0)
         self.task.sums.totals = self.task.sums.added(self.task.sums.totals, rows, pairs)
         self.task.count_step()
         return self.stream.current.skip(1)
 
-    def _rehearse(self, answer: Answer) -> None:
-        with rolled_back(self.task.setup.inventory), new_variables_rolled_back():
-            self._run(answer)
+    def _is_too_early(self) -> bool:
+        """For a batch from a source that reads the model, which may not be restored yet."""
+        return self.stream.reads_the_model and bool(self.specs.known)
 
-    def _run(self, answer: Answer) -> tuple[list[int], tf.Tensor]:
-        return self.task.run(as_tensors(self.stream.current.peek()), answer)
+    def _rehearse(self, answer: Answer) -> None:
+        batch = blank_batch(self.specs.known[0]) if self._is_too_early() else self.stream.current.peek()
+        with rolled_back(self.task.setup.inventory), new_variables_rolled_back():
+            self._run(batch, answer)
+
+    def _run(self, batch: Any, answer: Answer) -> tuple[list[int], tf.Tensor]:
+        return self.task.run(as_tensors(batch), answer)

@@ -1,13 +1,17 @@
 """The `graph` plan: each variant of the step is traced once, and a loop in the graph runs many steps a call."""
 
-from contextlib import nullcontext
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
 
+from stepkit.compat import tf_runtime
 from stepkit.compat.global_rng import derive_seed
-from stepkit.data.batches import DeviceFeed, StackedFeed
-from stepkit.data.passes import IteratorFeed
+from stepkit.data.batches import DeviceFeed, StackedFeed, staged
+from stepkit.data.passes import Ahead, IteratorFeed
 from stepkit.data.stream import Stream
 from stepkit.plans.audit import audit, watching_python_draws
 from stepkit.plans.guard import Guard
@@ -18,6 +22,8 @@ from stepkit.plans.traced import TracedStep
 
 Feed = StackedFeed | DeviceFeed | IteratorFeed
 
+_LEAST_LOADING_SECONDS = 0.02  # For one feed, so that the cost of its call is shared by enough batches.
+
 
 class GraphPlan(Plan):
     name = "graph"
@@ -27,6 +33,9 @@ class GraphPlan(Plan):
         super().__init__(task, stream)
         self._traced: dict[int, TracedStep] = {}
         self._loops: dict[tuple[TracedStep, type], Loop] = {}
+        self._quiet_steps: dict[TracedStep, float] = {}  # Run in a row with no draw from Python's generators.
+        self._feeds_from_host = False
+        self._gpu = _first_gpu(task.setup.strategy)
 
     def build(self, *, thoroughly: bool = False) -> None:
         if not self._traced:
@@ -39,21 +48,66 @@ class GraphPlan(Plan):
         super().forget()
         self._traced.clear()
         self._loops.clear()
+        self._quiet_steps.clear()
 
     def share_traces_of(self, other: "GraphPlan") -> None:
         self.specs, self._traced = other.specs, other._traced
 
     def _run_some(self, limit: int) -> int:
-        return self._run(self.stream.current.feed(limit), limit)
+        with self._loading():
+            feed = self.stream.current.feed(limit)
+        return self._run(feed, limit)
 
     def _run(self, feed: Feed, limit: int) -> int:
         traced, sums = self._traced_for(feed.spec), self.task.sums
         if (key := (traced, type(feed))) not in self._loops:
+            self._background.wait()
             self._loops[key] = self.loop_makers[type(feed)](traced.spec, self._step_of(traced, feed))
             self.traces += 1
-        with watching_python_draws(self.task) if traced.calls_python else nullcontext():
-            steps, sums.totals = self._loops[key](feed, self._call(traced, limit))
+        loop, call = self._loops[key], self._call(traced, limit)
+
+        def run(feed: Feed) -> int:
+            with self._on_its_device():
+                steps, sums.totals = loop(feed, call._replace(totals=sums.totals))
+            self._raise_hidden_fault()
+            return steps
+
+        self._feeds_from_host = isinstance(feed, StackedFeed)
+        if isinstance(feed, StackedFeed) and self._overlaps(traced, feed):
+            ready = feed if self._gpu is None else staged(feed, self._gpu)
+            if self.stream.reading.prefetch is not None:
+                self._background.wait()  # A feed that waits for its turn would count against the limit.
+            self._background.submit(lambda: run(ready), feed.steps)
+            return feed.steps
+        self._background.wait()
+        steps = self._watched(traced, lambda: run(feed)) if traced.calls_python else run(feed)
+        self.waited += feed.waited if isinstance(feed, IteratorFeed) else 0
         return steps
+
+    def _overlaps(self, traced: TracedStep, feed: StackedFeed) -> bool:
+        """A step that calls Python must first show, in each variant, that it leaves the global generators alone."""
+        is_quiet = not traced.calls_python or self._quiet_steps.get(traced, 0) >= max(traced.periods, default=1)
+        has_loading = self.stream.current.gains_from_overlap(self.horizon - self.done - feed.steps)
+        return is_quiet and has_loading and self.stream.reading.prefetch != 0
+
+    def _watched(self, traced: TracedStep, run: Callable[[], int]) -> int:
+        with watching_python_draws(self.task) as draws:
+            steps = run()
+        self._quiet_steps[traced] = -math.inf if draws.used() else self._quiet_steps.get(traced, 0) + steps
+        return steps
+
+    def _load_ahead(self, next_feed: int, most: int) -> None:
+        if self._feeds_from_host and (prefetch := self.stream.reading.prefetch) != 0:
+            until = max(self._background.busy_until, time.perf_counter() + _LEAST_LOADING_SECONDS)
+            self.stream.current.load_ahead(
+                Ahead(next_feed, min(most, prefetch or most, self.horizon - self.done), until)
+            )
+
+    def _on_its_device(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _raise_hidden_fault(self) -> None:
+        """After a call."""
 
     def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
         return traced.step
@@ -70,6 +124,18 @@ class GraphPlan(Plan):
         return self._traced[index]
 
     def _trace(self, spec: Any, guard: Guard | None = None) -> TracedStep:
+        self._background.wait()
         with self.task.building_randomness(self.done):
             # With one seed for all traces, the raw random ops of each would repeat those of the first.
             return TracedStep(self.task, spec, derive_seed(self.task.setup.seed, self.task.name, self.done), guard)
+
+
+def _first_gpu(strategy: tf.distribute.Strategy) -> str | None:
+    """Where a graph takes its batches, if not on the host."""
+    is_default = tf_runtime.is_default_strategy(strategy)
+    names = (
+        [each.name for each in tf.config.list_logical_devices("GPU")]
+        if is_default
+        else strategy.extended.worker_devices
+    )
+    return next((name for name in names if "GPU" in name), None)

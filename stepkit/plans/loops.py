@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from stepkit.compat import tf_runtime
 from stepkit.data.batches import DeviceFeed, StackedFeed, components, from_components
 from stepkit.data.passes import IteratorFeed
 
@@ -73,7 +74,7 @@ def over_device_data(spec: Any, step: Step) -> Loop:
     @tf.function(autograph=False, jit_compile=True)
     def loop(arrays: list[tf.Tensor], order: tf.Tensor, first: tf.Tensor, call: Call) -> tf.Tensor:
         def batch_at(index: tf.Tensor) -> Any:
-            rows = tf.gather(order, first + index)
+            rows = tf.gather(order, first + index) if arrays else None
             return from_components(spec, [tf.gather(array, rows) for array in arrays])
 
         return _repeat(step, call, batch_at)
@@ -91,6 +92,7 @@ class _BetweenSteps:
     def __init__(self) -> None:
         with tf.device("CPU:0"):
             self.steps = tf.Variable(0, dtype=tf.int64, trainable=False)  # 0 during a step.
+            self.waited = tf.Variable(0.0, dtype=tf.float64, trainable=False)  # Seconds on the iterator.
         self.totals = tf.Variable(tf.zeros([0, 2], tf.float64), shape=CALL_SPEC.totals.shape, trainable=False)
 
     def next_batch(self, iterator: Any, steps: tf.Tensor, totals: tf.Tensor) -> Any:
@@ -99,9 +101,13 @@ class _BetweenSteps:
         with tf.control_dependencies([*effects, self.totals.assign(totals, read_value=False)]):
             noted = self.steps.assign(tf.cast(steps, tf.int64), read_value=False)
         with tf.control_dependencies([noted]):
+            began = None if tf_runtime.is_op_determinism_on() else tf.timestamp()  # That forbids the clock.
+        with tf.control_dependencies([noted if began is None else began]):
             following = iterator.get_next_as_optional()
         with tf.control_dependencies([following.has_value()]):
             self.steps.assign(0, read_value=False)
+            if began is not None:
+                self.waited.assign_add(tf.timestamp() - began, read_value=False)
         return following
 
 
@@ -126,18 +132,19 @@ def over_iterator(spec: Any, step: Step) -> Loop:
             return (index < call.limit) & (place > 0)
 
         state = (0, call.totals, tf.constant(1, tf.int64), waiting)
-        return tf.while_loop(goes_on, body, state, shapes, parallel_iterations=1)
+        between.waited.assign(0.0, read_value=False)
+        return *tf.while_loop(goes_on, body, state, shapes, parallel_iterations=1), between.waited.read_value()
 
     def run(feed: IteratorFeed, call: Call) -> tuple[int, tf.Tensor]:
         concrete = traced(loop, feed.iterator, parts, CALL_SPEC)
         try:
-            steps, totals, place, waiting = concrete(feed.iterator, components(feed.batch), call)
+            steps, totals, place, waiting, waited = concrete(feed.iterator, components(feed.batch), call)
         except tf.errors.OpError as error:
             if not (steps := int(between.steps)):
                 raise
             feed.index, feed.fault.error = feed.index + steps, error
             return steps, between.totals.read_value()
-        feed.index, feed.batch = int(place), from_components(spec, waiting)
+        feed.index, feed.batch, feed.waited = int(place), from_components(spec, waiting), float(waited)
         return int(steps), totals
 
     return run

@@ -19,7 +19,7 @@ from stepkit.step.train_step import refuse_every
 def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool) -> Any:
     """What it returns for each batch, joined along the first axis."""
     specs, strategy, found = Specs(), task.setup.strategy, list[Any]()
-    task.gets_own_rows = stream.current.holds_own_rows
+    task.gets_own_rows = stream.holds_own_rows
     is_on_workers = spans_workers(strategy)
 
     def digest(outputs: Any, _: Any) -> Any:
@@ -41,6 +41,8 @@ def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool)
         task.reseed(len(found))
         found.append(tf.nest.map_structure(np.asarray, function(as_tensors(current.peek()))))
         stream.moved(current.skip(1))
+        if stream.reads_the_model and len(found) != steps:
+            stream.look()
     return tf.nest.map_structure(functools.partial(_joined, task), *(part for parts in found for part in parts))
 
 

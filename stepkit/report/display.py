@@ -20,11 +20,11 @@ class Activity:
     seconds_left: float | None = None
     values: Mapping[str, float] = field(default_factory=dict)
     share_of_run: float | None = None
+    waiting: float | None = None  # The share of the time, on input.
 
     def figures(self) -> str:
         figures = [f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"]
-        if self.steps_per_second is not None:
-            figures.append(text.rate(self.steps_per_second))
+        figures += text.speed(self.steps_per_second, self.waiting)
         if self.seconds_left is not None:
             figures.append(f"{text.duration(self.seconds_left)} left")
         return "  ".join(figures)

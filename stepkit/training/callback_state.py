@@ -15,8 +15,8 @@ import tensorflow as tf
 from keras import callbacks
 
 from stepkit.base.errors import kind_of
+from stepkit.base.events import is_stateful
 from stepkit.base.log import logger
-from stepkit.driver.python_state import is_stateful
 from stepkit.step.state.inventory import Inventory, backing, replica_parts
 from stepkit.step.state.walk import VARIABLE_TYPES, walk
 from stepkit.store.python_values import Unsavable, digest

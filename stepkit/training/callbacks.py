@@ -64,7 +64,7 @@ class KerasCallbacks(Listener):
         self._runner, self._model, self._seed = runner, runner.record.step, options.seed
         self._changes = ModelChanges(runner, is_watching=any(map(_is_users, self.callbacks)))
         self._epochs = None if options.epochs is None else self._first_epoch + options.epochs
-        steps = options.steps_per_epoch or runner.training.stream.current.length
+        steps = options.steps_per_epoch or runner.training.stream.length
         saved = self._saved["callbacks"] if self._saved else {}
         for each in self.callbacks:
             each.set_model(self._model)

@@ -94,7 +94,7 @@ def fit(
             )
     shuffles = bool(shuffle) and shuffle != "batch"  # Within a batch, the order changes no update.
     if isinstance(x, types.GeneratorType) and resolved.epochs == 1 and steps_per_epoch is None:
-        x = EachPass(lambda _, batches=x: batches)  # type: ignore[misc]
+        x = EachPass(lambda _, batches=x: batches)
 
     def make_data() -> Any:
         if isinstance(x, keras.utils.PyDataset):

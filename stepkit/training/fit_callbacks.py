@@ -30,8 +30,10 @@ class FitCallbacks(KerasCallbacks):
         return {**super().get_state(), "first_rows": self._runner.record.adapted.first_rows}
 
     def on_run_start(self, runner: StepRunner, options: Options) -> None:
-        first_rows = {plan.task.name: int(row_count(plan.stream.current.peek())) for plan in runner.plans}
-        runner.record.adapted.first_rows = first_rows | (self._saved or {}).get("first_rows", {})
+        saved = (self._saved or {}).get("first_rows", {})
+        unknown = (plan for plan in runner.plans if plan.task.name not in saved)
+        first_rows = {plan.task.name: int(row_count(plan.stream.current.peek())) for plan in unknown}
+        runner.record.adapted.first_rows = first_rows | saved
         super().on_run_start(runner, options)
 
     def cuts_short(self, task: str, *, pass_has_ended: bool) -> bool:

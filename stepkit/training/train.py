@@ -8,6 +8,7 @@ from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.events import Listener
 from stepkit.base.options import override
 from stepkit.base.recipe import Parts, Recipe, make_part
+from stepkit.data.sources.nothing import NoData
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
 from stepkit.report.run import Run
@@ -55,7 +56,7 @@ def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> 
 def resolve(recipe: Recipe, source: Path | None = None) -> Parts:
     return Parts(
         make_step=functools.partial(make_part, recipe, "step"),
-        make_data=functools.partial(make_part, recipe, "data"),
+        make_data=NoData if recipe.data is None else functools.partial(make_part, recipe, "data"),
         make_eval_data=None if recipe.eval_data is None else functools.partial(make_part, recipe, "eval_data"),
         hooks=recipe.hooks,
         loggers=recipe.loggers,

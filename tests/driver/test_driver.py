@@ -172,7 +172,7 @@ def test_calls_grow_to_many_steps_and_shrink_to_the_time_that_people_wait(monkey
     class Clocked:
         is_cold, traces, now, cost = False, 0, 0.0, 0.001
         task = SimpleNamespace(setup=SimpleNamespace(coordinator=Coordinator()))
-        wait = dict
+        wait, done, waited = dict, 0, 0.0
 
         def advance(self, n):
             self.now += n * self.cost

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
 from stepkit.data.batches import FEED_BYTES, DeviceFeed, StackedFeed, components, feed_of_one, on_host
 from stepkit.data.buffers import can_share, new_buffer, shared
-from stepkit.data.passes import Pass
+from stepkit.data.passes import Ahead, Pass
 
 # A fixed size, so that a resumed run decides alike. Beside more data, a step is seldom short enough to gain.
 _DEVICE_BYTES = 2**30
@@ -36,6 +37,8 @@ class Arrays:
         >>> data = stepkit.Arrays((x, 3 * x), batch_size=4)
         >>> len(data)  # Batches in a pass.
         3
+        >>> [len(inputs) for inputs, targets in data]
+        [4, 4, 2]
     """
 
     def __init__(self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False) -> None:
@@ -58,6 +61,12 @@ class Arrays:
         """The number of batches in a pass."""
         full, rest = divmod(self._examples, self.batch_size)
         return full + (rest > 0 and not self.drop_remainder)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The batches of one pass, to look at. A run shuffles by its own seed."""
+        one = ArraysPass(self, seed=0)
+        for one.offset in range(len(self)):
+            yield one.peek()
 
 
 class ArraysPass(Pass):
@@ -82,6 +91,7 @@ class ArraysPass(Pass):
         is_numeric = self._is_dense and all(leaf.dtype.kind not in "USO" for leaf in leaves)
         self.fits_on_device = is_numeric and row_bytes * source._examples <= _DEVICE_BYTES
         self._on_device: DeviceFeed | None = None
+        self._gathered: tuple[int, StackedFeed] | None = None  # For that offset.
 
     @property
     def ended(self) -> bool:
@@ -93,6 +103,19 @@ class ArraysPass(Pass):
         return tf.nest.map_structure(lambda leaf: _take(leaf, indices), self._source.arrays)
 
     def feed(self, limit: int) -> StackedFeed:
+        (offset, ready), self._gathered = self._gathered or (-1, None), None
+        if ready is None or offset != self.offset:
+            return self._gather(limit)
+        return dataclasses.replace(ready, steps=min(limit, ready.steps))
+
+    def gains_from_overlap(self, batches: int) -> bool:
+        return batches > 0
+
+    def load_ahead(self, ahead: Ahead) -> None:
+        if steps := min(ahead.feed, ahead.most):
+            self._gathered = self.offset, self._gather(steps)
+
+    def _gather(self, limit: int) -> StackedFeed:
         steps = max(1, min(limit, self._full_batches - self.offset, self._feed_steps))
         if steps == 1 or not self._is_dense:
             return feed_of_one(self.peek())
@@ -116,8 +139,8 @@ class ArraysPass(Pass):
         size = min(source.batch_size, source._examples)  # A short last batch would need a trace of its own.
         return Arrays(source.arrays, size, shuffle=source.shuffle, drop_remainder=True) if self._is_dense else None
 
-    def close(self) -> None:
-        self._on_device = None
+    def close(self, drawn_by_its_end: bytes = b"") -> None:
+        self._on_device = self._gathered = None
 
     def skip(self, limit: int) -> int:
         return min(limit, self.length - self.offset)

@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from stepkit.compat import tf_data
 from stepkit.compat.functions import unconverted
-from stepkit.data.passes import IteratorFeed, Pass
+from stepkit.data.passes import IteratorFeed, Mark, Pass, Reading
+from stepkit.data.sources.saved_iterators import IteratorSaver
 
 
 class DatasetPass(Pass):
@@ -15,18 +16,31 @@ class DatasetPass(Pass):
     A new iterator would repeat the random draws of a `map`, and so freeze augmentation.
     """
 
-    def __init__(self, dataset: tf.data.Dataset, *, repeat: bool, after: Pass | None = None) -> None:
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        reading: Reading,
+        *,
+        repeat: bool,
+        after: Pass | None = None,
+        holds_own_rows: bool = False,
+    ) -> None:
         super().__init__()
-        self.dataset = dataset
+        self.dataset, self.holds_own_rows = dataset, holds_own_rows
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
         self.endless = tf_data.dataset_is_endless(dataset)
         if isinstance(after, DatasetPass):
             self._feed: IteratorFeed = after._feed
+            self._saver: IteratorSaver = after._saver
+            self._place: Mark = {"passes": after._place["passes"] + 1}
         else:
-            marked = dataset.enumerate()
-            self._feed = IteratorFeed(_batch_spec(dataset), iter(marked.repeat() if repeat else marked), None, -1)
+            read = _read_ahead(dataset.enumerate().repeat() if repeat else dataset.enumerate(), reading.prefetch)
+            self._saver = IteratorSaver(read, reading, holds_own_rows=holds_own_rows)
+            self._feed = IteratorFeed(_batch_spec(dataset), iter(read), None, -1)
             self._pull()
+            self._saver.follow(self._feed, self.length)
+            self._place = {"passes": 0} if repeat else {}
         self.fault = self._feed.fault
         self.fault.raise_if_any()
 
@@ -51,6 +65,14 @@ class DatasetPass(Pass):
                 return count
         return limit
 
+    def mark(self, *, is_last: bool = False) -> Mark:
+        return self._saver.mark({**self._place, "index": self.offset}, is_last=is_last)
+
+    def jump(self, mark: Mark) -> bool:
+        is_exact = self._saver.restore(mark)
+        self.offset, self._place = mark["index"], {name: mark[name] for name in self._place}
+        return is_exact
+
     def stand_in(self) -> tf.data.Dataset | None:
         specs = tf.nest.flatten(self._feed.spec)
         is_fixed = all(isinstance(each, tf.TensorSpec) and each.shape[1:].is_fully_defined() for each in specs)
@@ -61,6 +83,17 @@ class DatasetPass(Pass):
         with self._feed.fault.deferred():
             index, self._feed.batch = next(self._feed.iterator, (-1, self._feed.batch))
             self._feed.index = int(index)
+
+
+def _read_ahead(dataset: tf.data.Dataset, prefetch: int | None) -> tf.data.Dataset:
+    """Left to itself, TensorFlow adds a buffer at the end and tunes its size. The feed holds one batch more."""
+    if prefetch is None:
+        return dataset
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False  # A parallel map reads ahead as well.
+    options.experimental_optimization.map_and_batch_fusion = False
+    return (dataset.prefetch(prefetch - 1) if prefetch > 1 else dataset).with_options(options)
 
 
 def _batch_spec(dataset: tf.data.Dataset) -> Any:

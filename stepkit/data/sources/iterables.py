@@ -1,95 +1,161 @@
-"""Passes over batches that Python code makes: a `PyDataset`, a list, any iterable."""
+"""Passes over batches that Python code makes: a `PyDataset`, a list, a loader of Grain's, any iterable."""
 
+import copy
 import itertools
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sized
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
-from stepkit.compat.global_rng import IsolatedRng
-from stepkit.data.batches import FEED_BYTES, StackedFeed, components, on_host, spec_of
-from stepkit.data.passes import Pass
+from stepkit.base.events import is_stateful
+from stepkit.compat.global_rng import IsolatedRng, keeping_global_randomness, seed_globals
+from stepkit.data.batches import fingerprint, on_host
+from stepkit.data.passes import CannotJump, Mark, Reading
+from stepkit.data.sources.attributes import holds_an_iterator
+from stepkit.data.sources.generators import Generators, States, changes, packed, unpacked
+from stepkit.data.sources.loaders import batches_by_index
+from stepkit.data.sources.queued import Loaded, QueuedPass
 
 _END = object()
 
 
-class IterablePass(Pass):
-    """Stays one batch ahead, to see the end. Its code draws from random states that belong to the pass."""
+class _Place(NamedTuple):
+    batches: int  # Before it.
+    drawn: States
+    state: list[Any] | None  # Of the iterator or of the source, as the one item.
 
-    def __init__(self, source: Any, seed: int) -> None:
-        super().__init__()
-        self._source = source
+
+class IterablePass(QueuedPass):
+    """Stays a batch ahead, to see the end. Its code draws from random states that belong to the pass."""
+
+    def __init__(self, source: Any, seed: int, reading: Reading) -> None:
+        super().__init__(reading)
+        self._source, self._seed = source, seed
         self._isolated_rng = IsolatedRng(seed, "iterate")
-        self._next: Any = None
-        self._ended = False
+        self._count = 0  # Of the batches that are loaded.
         with self._isolated_rng:
-            self._notify("on_epoch_begin")
-            self.length, self.endless = _length(source)
-            self._batches = _batches(source, self.length)
-            self._pull()
-        self.fault.raise_if_any()
-
-    @property
-    def ended(self) -> bool:
-        return self._ended
-
-    def peek(self) -> Any:
-        return self._next
-
-    def feed(self, limit: int) -> StackedFeed:
-        spec, first = spec_of(self._next), _arrays(self._next)
-        limit = min(limit, FEED_BYTES // max(1, sum(each.nbytes for each in first)))
-        shapes, taken = [each.shape for each in first], [first]
-        with self._isolated_rng:
-            self._pull()
-            while len(taken) < limit and self._has_more() and spec_of(self._next) == spec:
-                arrays = _arrays(self._next)
-                if [each.shape for each in arrays] != shapes:  # Ragged batches of one spec.
-                    break
-                taken.append(arrays)
-                self._pull()
-        return StackedFeed(spec, [np.stack(each) for each in zip(*taken, strict=True)], len(taken))
+            _notify(source, "on_epoch_begin")
+            self.length, self.endless = length_of(source)
+            self._iterator: Iterator[Any] = self._from_index(0) if is_indexed(source) else iter(source)
+            self._stateful: Any = next(filter(is_stateful, (self._iterator, source)), None)
+            self._why_replayed = None if self._stateful is not None else _obstacle(source)
+            self._generators = Generators(source) if reading.is_saved and not self._why_replayed else None
+            self._first_drawn = self._generators.read() if self._generators else {}
+        self._is_spent = is_indexed(source) and self.length == 0
 
     def skip(self, limit: int) -> int:
-        count = 0
         with self._isolated_rng:
-            while count < limit and self._has_more():
-                self._pull()
-                count += 1
-        return count
+            for count in range(limit):
+                if not self._queue and self._can_load():
+                    self._load()
+                if not self._queue:
+                    return count
+                self._take()
+        return limit
 
-    def close(self) -> None:
+    def moved(self) -> None:
+        if self._reading.prefetch != 0:
+            self.look()
+
+    def mark(self, *, is_last: bool = False) -> Mark:
+        if self._why_replayed:
+            raise CannotJump(self._why_replayed)
+        # A batch that was drawn before the last step may not come again, if the source reads the model.
+        known = self._queue[0] if self._queue else self._last_used if self._reading.prefetch != 0 else None
         with self._isolated_rng:
-            self._batches.close()
-            self._notify("on_epoch_end")
+            place = known.place if known else self._place()
+        assert place is not None
+        drawn = packed(changes(place.drawn, self._first_drawn))
+        return {
+            "index": place.batches,
+            "batch": known and fingerprint(known.batch),
+            "drawn": drawn,
+            "state": place.state,
+        }
 
-    def _has_more(self) -> bool:
-        return not self._ended and self.fault.error is None
+    def jump(self, mark: Mark) -> bool:
+        if self._generators is None or (mark["state"] is None) != (self._stateful is None):
+            raise CannotJump(self._why_replayed or "it is of another kind than when it was saved")
+        self._queue.clear()
+        self.offset = self._count = mark["index"]
+        with self._isolated_rng:
+            if is_indexed(self._source):
+                self._close_workers()
+                self._iterator = self._from_index(self._count)
+            if self._stateful is not None:
+                self._stateful.set_state(copy.deepcopy(*mark["state"]))
+            self._generators.write(self._first_drawn | unpacked(mark["drawn"]))
+        self._is_spent = is_indexed(self._source) and self.length is not None and self._count >= self.length
+        if mark["batch"] is None:
+            return True
+        self.look()
+        return bool(self._queue) and fingerprint(self._queue[0].batch) == mark["batch"]
 
-    def _pull(self) -> None:
-        with self.fault.deferred():
-            batch = next(self._batches, _END)
-            self._ended = batch is _END
-            if not self._ended:
-                self._next = on_host(batch, copy=True)  # The source may fill the same buffer again.
+    def close(self, drawn_by_its_end: bytes = b"") -> None:
+        with self._isolated_rng:
+            self._close_workers()
+            if self._generators is None:
+                _notify(self._source, "on_epoch_end")
+                return
+            self._generators.write(unpacked(drawn_by_its_end))
+            before = self._generators.read()
+            _notify(self._source, "on_epoch_end")
+            lasting = self._generators.own | changes(self._generators.read(), before).keys()
+            drawn = changes(before, self._first_drawn)
+            self.drawn_by_its_end = packed({name: state for name, state in drawn.items() if name in lasting})
 
-    def _notify(self, event: str) -> None:
-        if callable(listener := getattr(self._source, event, None)):
-            listener()
+    def _loading(self) -> IsolatedRng:
+        return self._isolated_rng
+
+    def _next(self) -> Loaded | None:
+        place = self._place()
+        if (batch := next(self._iterator, _END)) is _END:
+            self._is_spent = True
+            return None
+        loaded = Loaded.of(on_host(batch, copy=True), place)  # The source may fill the same buffer again.
+        self._count += 1
+        self._is_spent = self._count == self.length and is_indexed(self._source)
+        return loaded
+
+    def _place(self) -> _Place | None:
+        if self._generators is None:
+            return None
+        state = None if self._stateful is None else [copy.deepcopy(self._stateful.get_state())]
+        return _Place(self._count, self._generators.read(), state)
+
+    def _from_index(self, first: int) -> Generator[Any, None, None]:
+        return batches_by_index(self._source, first, self.length, self._seed, in_turn=self._reading.prefetch == 0)
+
+    def _close_workers(self) -> None:
+        """An iterator of the user's is only let go of: it may be read again."""
+        if isinstance(self._iterator, Generator) and is_indexed(self._source):
+            self._iterator.close()
+        self._iterator = iter(())
+
+
+def pass_over(source: Any, passes: Iterable[tuple[int, bytes]]) -> None:
+    """Does to a source all that whole passes do, but load. Each is its seed and what it had drawn by its end."""
+    generators, is_iterated = Generators(source), not is_indexed(source)
+    with keeping_global_randomness():
+        for seed, drawn_by_its_end in passes:
+            seed_globals(seed, "iterate")
+            _notify(source, "on_epoch_begin")
+            if is_iterated:
+                iter(source)  # It may count its passes.
+            generators.write(unpacked(drawn_by_its_end))
+            _notify(source, "on_epoch_end")
 
 
 def is_indexed(source: Any) -> bool:
-    return isinstance(source, Sized) and hasattr(source, "__getitem__") and not isinstance(source, Iterable)
+    """Whether a pass is `source[0]`, `source[1]` and so on."""
+    if isinstance(source, keras.utils.PyDataset):
+        plain = getattr(keras.utils.PyDataset, "__iter__", None)
+        return getattr(source, "workers", 1) > 1 or getattr(type(source), "__iter__", None) is plain
+    has_items = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    return type(source) in (list, tuple) or (has_items and not isinstance(source, Iterable))
 
 
-def _arrays(batch: Any) -> list[np.ndarray]:
-    return [np.asarray(each) for each in components(batch)]
-
-
-def _length(source: Any) -> tuple[int | None, bool]:
+def length_of(source: Any) -> tuple[int | None, bool]:
     """The number of batches if it is known, and whether the source is known to be endless."""
     try:
         if isinstance(source, keras.utils.PyDataset):
@@ -101,23 +167,12 @@ def _length(source: Any) -> tuple[int | None, bool]:
         return None, isinstance(source, itertools.count | itertools.cycle)
 
 
-def _batches(source: Any, length: int | None) -> Generator[Any, None, None]:
-    indices = itertools.count() if length is None else range(length)
-    if isinstance(source, keras.utils.PyDataset) and getattr(source, "workers", 1) > 1:
-        yield from _loaded_in_threads(source, indices)
-    elif is_indexed(source):
-        yield from (source[index] for index in indices)
-    else:
-        # `yield from` would close a generator of the user's along with this one.
-        for batch in source:  # noqa: UP028
-            yield batch
+def _obstacle(source: Any) -> str | None:
+    if not is_indexed(source):
+        return "it has no index, and its iterator has no get_state and set_state"
+    return "it holds an iterator, and has no get_state and set_state" if holds_an_iterator(source) else None
 
 
-def _loaded_in_threads(source: keras.utils.PyDataset, indices: Iterable[int]) -> Iterator[Any]:
-    with ThreadPoolExecutor(source.workers) as pool:
-        loading: deque[Future[Any]] = deque()
-        for index in indices:
-            loading.append(pool.submit(source.__getitem__, index))
-            if len(loading) > max(source.workers, source.max_queue_size):
-                yield loading.popleft().result()
-        yield from (each.result() for each in loading)
+def _notify(source: Any, event: str) -> None:
+    if callable(listener := getattr(source, event, None)):
+        listener()

@@ -1,5 +1,6 @@
 """The kinds of data that a recipe may give, and how each opens a pass."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
+from stepkit.compat import tf_data
 from stepkit.compat.global_rng import IsolatedRng
-from stepkit.data.passes import Pass
+from stepkit.data.passes import Pass, Reading
 from stepkit.data.sources.arrays import Arrays, ArraysPass
 from stepkit.data.sources.cached import CachedPass
 from stepkit.data.sources.datasets import DatasetPass
-from stepkit.data.sources.iterables import IterablePass, is_indexed
+from stepkit.data.sources.iterables import IterablePass, is_indexed, length_of
+from stepkit.data.sources.nothing import NoData, NoDataPass
 from stepkit.data.sources.own_rows import LoadedPass, OwnRows, loaded_dataset
-from stepkit.distribute.replicas import ReplicaRange
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class EachPass:
 
     Attributes:
         make: Called as `make(seed)` at the start of a pass. It returns a `tf.data.Dataset` or any iterable of
-            batches, and must give the same batches for the same seed.
+            batches, and must give the same batches for the same seed. Written as `make(seed, step)`, it is also
+            given the step, and then each batch is drawn just before its step unless `prefetch` is set.
 
     Raises:
         StepkitError: `make` is not callable.
@@ -37,7 +40,7 @@ class EachPass:
         4
     """
 
-    make: Callable[[int], Any]
+    make: Callable[..., Any]
 
     def __post_init__(self) -> None:
         if not callable(self.make):
@@ -46,53 +49,73 @@ class EachPass:
             )
 
 
-def open_pass(source: Any, seed: int, replica_range: ReplicaRange, *, repeat: bool, after: Pass | None = None) -> Pass:
+def open_pass(
+    source: Any, seed: int, reading: Reading, *, repeat: bool, after: Pass | None = None, step: Any = None
+) -> Pass:
     if isinstance(source, EachPass):
         with IsolatedRng(seed, "make"):
-            made = checked_source(source.make(seed), "What EachPass's function returned")
-            return open_pass(made, seed, replica_range, repeat=False)
+            made = source.make(seed, step=step) if takes_the_step(source) else source.make(seed)
+            made = checked_source(made, "What EachPass's function returned")
+            return open_pass(made, seed, reading, repeat=False, step=step)
     if isinstance(source, OwnRows) and isinstance(source.batches, tf.data.Dataset):
-        dataset = after.dataset if isinstance(after, DatasetPass) else loaded_dataset(source, replica_range)
-        opened = DatasetPass(dataset, repeat=repeat, after=after)
-        opened.holds_own_rows = True
-        return opened
+        dataset = after.dataset if isinstance(after, DatasetPass) else loaded_dataset(source, reading)
+        return DatasetPass(dataset, reading, repeat=repeat, after=after, holds_own_rows=True)
     if isinstance(source, OwnRows):
-        light = open_pass(source.batches, seed, replica_range, repeat=repeat)
-        return LoadedPass(light, source.load, replica_range, seed)
+        return LoadedPass(open_pass(source.batches, seed, reading, repeat=repeat), source.load, reading, seed)
     if isinstance(source, CachedPass):
         return source
+    if isinstance(source, NoData):
+        return NoDataPass()
     if isinstance(source, Arrays):
         return ArraysPass(source, seed)
     if isinstance(source, tf.data.Dataset):
-        return DatasetPass(source, repeat=repeat, after=after)
-    return IterablePass(source, seed)
+        return DatasetPass(source, reading, repeat=repeat, after=after)
+    return IterablePass(source, seed, reading)
+
+
+def takes_the_step(source: Any) -> bool:
+    """Whether it is an `EachPass` whose function needs an argument named `step` beside its first."""
+    try:
+        others = list(inspect.signature(source.make).parameters.values())[1:] if isinstance(source, EachPass) else []
+    except ValueError:  # A built-in that does not tell them.
+        return False
+    return any(each.name == "step" and each.default is each.empty for each in others)
+
+
+def extent_unread(source: Any) -> tuple[int | None, bool]:
+    """The batches in a pass and whether it is endless, as far as that shows without opening one."""
+    if not isinstance(source := batches_of(source), tf.data.Dataset):
+        return length_of(source)
+    return int(source.cardinality()) if source.cardinality() >= 0 else None, tf_data.dataset_is_endless(source)
 
 
 def passes_are_independent(source: Any) -> bool:
     """Whether a pass can be opened without going through those before it."""
-    return isinstance(_batches_of(source), Arrays | EachPass) or type(_batches_of(source)) in (list, tuple)
+    return isinstance(batches_of(source), Arrays | EachPass | NoData) or type(batches_of(source)) in (list, tuple)
 
 
 def is_single_use(source: Any) -> bool:
     # An iterator class of the user's own may rewind in __iter__.
-    package = type(_batches_of(source)).__module__.partition(".")[0]
-    return isinstance(_batches_of(source), Iterator) and package in ("builtins", "itertools", "tensorflow")
+    package = type(batches_of(source)).__module__.partition(".")[0]
+    return isinstance(batches_of(source), Iterator) and package in ("builtins", "itertools", "tensorflow")
 
 
 def checked_source(source: Any, what: str) -> Any:
     """The source, with any `EachPass` outermost."""
     if isinstance(source, OwnRows) and isinstance(source.batches, EachPass):
+        if takes_the_step(source.batches):
+            return EachPass(lambda seed, step: OwnRows(source.batches.make(seed, step=step), source.load))
         return EachPass(lambda seed: OwnRows(source.batches.make(seed), source.load))
-    _check(_batches_of(source), what)
+    _check(batches_of(source), what)
     return source
 
 
-def _batches_of(source: Any) -> Any:
+def batches_of(source: Any) -> Any:
     return source.batches if isinstance(source, OwnRows) else source
 
 
 def _check(source: Any, what: str) -> None:
-    if isinstance(source, Arrays | CachedPass | EachPass | tf.data.Dataset):
+    if isinstance(source, Arrays | CachedPass | EachPass | NoData | tf.data.Dataset):
         return
     is_tuple_of_arrays = isinstance(source, tuple) and source and all(map(_is_array, source))
     if _is_array(source) or isinstance(source, Mapping) or is_tuple_of_arrays:

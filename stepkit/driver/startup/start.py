@@ -1,26 +1,21 @@
 """From a job to a step that is built, restored and ready for its next batch."""
 
-import functools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
-from stepkit.compat.tf_shuffles import with_shuffles_rewound
-from stepkit.data.leaks import warn_of_leaky_split
 from stepkit.data.stream import Position, Stream
-from stepkit.distribute.replicas import local_replicas
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import checkpoint_from_chief
 from stepkit.driver.progress import Progress, as_saved, from_saved, planned_steps
 from stepkit.driver.python_state import stateful_parts, write_states
-from stepkit.driver.startup.building import BuildSettings, build_step, seeded
+from stepkit.driver.startup.building import BuildSettings, build_step
 from stepkit.driver.startup.changes import metadata_of, review_changes
+from stepkit.driver.startup.open_data import Data
 from stepkit.driver.startup.planning import kept_plan, settle_plan
-from stepkit.driver.startup.replay import replay, replay_evaluations
 from stepkit.driver.startup.restoring import (
     AnyRestore,
     RestoreRecord,
@@ -30,11 +25,10 @@ from stepkit.driver.startup.restoring import (
     restore_foreign,
     restore_own,
 )
-from stepkit.driver.startup.same_job import require_same_data, require_same_job
+from stepkit.driver.startup.same_job import require_same_job
 from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.optimize.learning_rates import fixed_rates
 from stepkit.plans.task import Setup
-from stepkit.report.kernel import is_notebook
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory
 from stepkit.store.manager import read_whole
@@ -62,17 +56,16 @@ def start(job: Job) -> Start:
     if storage and found:
         review_changes(storage.folder.metadata, metadata, storage.path, allowed=options.allow_changes)
 
-    data, eval_data = _open_data(job, progress, Position(**state.position)), _open_eval_data(job, progress)
-    warn_of_leaky_split(data, eval_data)
+    data = Data(job, progress, Position(**state.position), found[1].state if found else {})
     settings = _build_settings(
-        options, metadata, data, from_saved(BuildSettings, saved) if progress.iteration else None
+        options, metadata, data.training, from_saved(BuildSettings, saved) if progress.iteration else None
     )
     began = time.perf_counter()
     # Loading a pretrained model takes twice its size, so the checkpoint leaves memory meanwhile.
     where, found = (found[0], None) if found and job.coordinator.size == 1 else (None, found)
     record = build_step(job.parts.make_step, job.strategy, settings, plan)
     found = (where, read_whole(where)) if where else found
-    runner = StepRunner(_setup(job, record, progress, settings), plan, data, eval_data)
+    runner = StepRunner(_setup(job, record, progress, settings), plan, data.training, data.evaluation)
     runner.set_state(state, progress.iteration)
 
     restores = from_saved(RestoreRecord, saved) if found else RestoreRecord(None, fixed_rates(runner.inventory))
@@ -80,44 +73,16 @@ def start(job: Job) -> Start:
     write_states(stateful_parts(job.parts), found[1].state if found else {})
     job.parts.listener.on_run_start(runner, options)
     restored = _enter_epoch(job, runner, progress, restore, python_side_in(found[1]) if found else PythonSide({}, {}))
+    data.place_the_rest(runner)
     why = settle_plan(job, runner, progress)
     metadata["plan"] = runner.training.name
     return Start(runner, progress, as_saved(settings, restores), metadata, restored, why, time.perf_counter() - began)
 
 
-def _open_data(job: Job, progress: Progress, position: Position) -> Stream:
-    options, data = job.options, _stream(job, job.parts.make_data, for_training=True)
-    if progress.iteration and not progress.is_over(options):
-        replay(job, data, position, progress.iteration)
-    if options.steps_per_epoch is None and options.steps is None and options.epochs != 0:
-        data.require_an_end("Set steps_per_epoch, or steps for the whole run.")
-    return data
-
-
-def _open_eval_data(job: Job, progress: Progress) -> Stream | None:
-    if job.parts.make_eval_data is None:
-        return None
-    data = _stream(job, job.parts.make_eval_data, for_training=False)
-    if job.options.eval_steps is None:
-        data.require_an_end("Set eval_steps to the number of batches to evaluate.")
-    if not progress.is_over(job.options):
-        replay_evaluations(job, data, progress)
-    return data
-
-
-def _stream(job: Job, make: Callable[[], Any], *, for_training: bool) -> Stream:
-    seed = job.options.seed
-    if is_notebook():  # A dataset outlives its cell, and the next start must read it as this one does.
-        make = functools.partial(with_shuffles_rewound, make, seed)
-    stream = Stream(seeded(make, seed), seed, local_replicas(job.strategy), for_training=for_training)
-    require_same_data(job.coordinator, stream)
-    return stream
-
-
 def _build_settings(
     options: Options, metadata: dict[str, Any], data: Stream, before: BuildSettings | None
 ) -> BuildSettings:
-    planned = planned_steps(options, options.steps_per_epoch or data.current.length)
+    planned = planned_steps(options, options.steps_per_epoch or data.length)
     total = None if planned is None else max(1, planned)  # Schedules refuse a length of 0.
     return BuildSettings(
         total_steps=total if before is None else before.total_steps,

@@ -1,0 +1,132 @@
+"""The random generators that a source may draw from. Their states stand in for the batches that a resume skips."""
+
+import base64
+import json
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from stepkit.compat import tf_runtime
+from stepkit.compat.global_rng import derive_seed
+from stepkit.data.sources.attributes import held_by
+
+States = dict[str, Any]  # By the generator's name.
+
+
+class _Access(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    seed: Callable[[int], object] | None = None
+
+
+class Generators:
+    """The global ones, and those in the attributes of a source and at the top of its module."""
+
+    def __init__(self, source: Any) -> None:
+        module = getattr(sys.modules.get(type(source).__module__), "__dict__", {})
+        own = {name: access for found in (*held_by(source), *module.items()) for name, access in _in(*found)}
+        self.own = frozenset(own)
+        self._all = _GLOBAL | own
+
+    def read(self, names: Iterable[str] | None = None) -> States:
+        return {name: self._all[name].read() for name in (self._all if names is None else names)}
+
+    def write(self, states: States) -> None:
+        for name in states.keys() & self._all.keys():
+            self._all[name].write(states[name])
+
+    def seed(self, *source: int | str) -> None:
+        for name, access in self._all.items():
+            if access.seed is not None:
+                access.seed(derive_seed(*source, name))
+
+
+def changes(now: States, before: States) -> States:
+    return {name: state for name, state in now.items() if _as_json(state) != _as_json(before.get(name))}
+
+
+def packed(states: States) -> bytes:
+    """One short line, since a checkpoint may hold one for each pass."""
+    return _as_json(states).encode() if states else b""
+
+
+def unpacked(line: bytes) -> States:
+    def decoded(node: dict[str, Any]) -> Any:
+        return np.frombuffer(base64.b64decode(node["base64"]), node["dtype"]) if "base64" in node else node
+
+    return json.loads(line, object_hook=decoded) if line else {}
+
+
+@dataclass(frozen=True)
+class _Python:
+    """The state of a `random.Random`. It is read for each batch, and becomes an array only if it is saved."""
+
+    state: Any
+
+
+def _as_json(value: Any) -> str:
+    def encoded(leaf: Any) -> Any:
+        if isinstance(leaf, _Python):
+            return [leaf.state[0], np.array(leaf.state[1], np.uint32), leaf.state[2]]
+        return {"dtype": leaf.dtype.str, "base64": base64.b64encode(leaf.tobytes()).decode()}
+
+    return json.dumps(value, default=encoded)
+
+
+def _of_python(get: Callable[[], Any]) -> _Access:
+    def write(saved: Any) -> None:
+        version, words, gauss = saved.state if isinstance(saved, _Python) else saved
+        get().setstate((version, tuple(np.asarray(words).tolist()), gauss))
+
+    return _Access(lambda: _Python(get().getstate()), write, lambda seed: get().seed(seed))
+
+
+def _of_legacy_numpy(generator: Any) -> _Access:
+    return _Access(lambda: generator.get_state(legacy=False), generator.set_state, generator.seed)
+
+
+def _of_numpy(bits: np.random.BitGenerator) -> _Access:
+    def write(state: Any) -> None:
+        bits.state = state
+
+    return _Access(lambda: bits.state, write, lambda seed: write(type(bits)(seed).state))
+
+
+def _read_keras() -> Any:
+    generator = tf_runtime.keras_generator()
+    return None if generator is None else generator.state.numpy()
+
+
+def _write_keras(state: Any) -> None:
+    generator = None if state is None else keras.random.SeedGenerator(0)
+    if generator is not None:
+        generator.state.assign(state)
+    tf_runtime.swap_keras_generator(generator)
+
+
+def _in(name: str, value: Any) -> Iterator[tuple[str, _Access]]:
+    if isinstance(value, np.random.Generator):
+        yield name, _of_numpy(value.bit_generator)
+    elif isinstance(value, np.random.RandomState):
+        yield name, _of_legacy_numpy(value)
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        yield name, _of_python(lambda: value)
+    elif isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
+        yield name, _Access(value.state.numpy, value.state.assign)
+    elif isinstance(value, keras.Layer) and not value.weights:  # It augments. A model's belong to the step.
+        for index, variable in enumerate(value.variables):
+            yield f"{name}.{index}", _Access(variable.numpy, variable.assign)
+
+
+_GLOBAL = {
+    "random": _of_python(lambda: random),
+    "np.random": _of_legacy_numpy(np.random),
+    "tf.random": _of_python(lambda: tf_runtime.global_tensorflow_seed()[1]),
+    "keras.random": _Access(_read_keras, _write_keras),
+}

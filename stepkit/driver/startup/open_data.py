@@ -1,0 +1,81 @@
+"""Makes the streams of a job, brings them to their saved places, and checks them."""
+
+import functools
+from typing import Any
+
+from stepkit.compat.tf_shuffles import with_shuffles_rewound
+from stepkit.data import resuming
+from stepkit.data.leaks import warn_of_leaky_split
+from stepkit.data.passes import Reading
+from stepkit.data.stream import Position, Stream
+from stepkit.distribute.replicas import local_replicas
+from stepkit.driver.data_state import DATA, EVAL_DATA
+from stepkit.driver.evaluation import EVAL_STEPS_FIX
+from stepkit.driver.job import Job
+from stepkit.driver.progress import Progress
+from stepkit.driver.startup.building import seeded
+from stepkit.driver.startup.replay import resumed, resumed_evaluations
+from stepkit.driver.startup.same_job import require_same_data
+from stepkit.driver.step_runner import StepRunner
+from stepkit.report.kernel import is_notebook
+
+
+class Data:
+    """Each stream is placed before the step is built, unless it reads the model: then after the step is restored."""
+
+    def __init__(self, job: Job, progress: Progress, position: Position, states: dict[str, Any]) -> None:
+        self._job, self._progress, self._position = job, progress, position
+        self._states = {name: states[name] for name in (DATA, EVAL_DATA) if name in states}
+        self._step: Any = None
+        self.training = self._stream(for_training=True)
+        if not self.training.reads_the_model:
+            self._place_training()
+        self.evaluation = None if job.parts.make_eval_data is None else self._stream(for_training=False)
+        if self.evaluation is not None and not self.evaluation.reads_the_model:
+            self._place_evaluation(self.evaluation)
+        warn_of_leaky_split(self.training, self.evaluation)
+
+    def place_the_rest(self, runner: StepRunner) -> None:
+        self._step = runner.record.step
+        if self.training.reads_the_model:
+            self._place_training()
+            runner.training.stream = self.training
+        if runner.evaluation is not None and runner.evaluation.stream.reads_the_model:
+            runner.evaluation.stream = self._place_evaluation(runner.evaluation.stream)
+
+    def _place_training(self) -> None:
+        job, progress, options = self._job, self._progress, self._job.options
+        if progress.iteration and not progress.is_over(options):
+            remake, state = functools.partial(self._stream, for_training=True, again=True), self._states.pop(DATA, None)
+            self.training = data = resumed(job, self.training, remake, self._position, state, progress.iteration)
+            # A source that failed could not tell whether the batch before was its last.
+            if options.steps_per_epoch is None and self._position.fingerprint is None and data.current.ended:
+                progress.epoch_is_trained = progress.epoch_steps > 0 and resuming.is_at(data, self._position)
+        if self.training.opened is None:
+            self.training.open(0)
+        require_same_data(job.coordinator, self.training)
+        if options.steps_per_epoch is None and options.steps is None and options.epochs != 0:
+            self.training.require_an_end("Set steps_per_epoch, or steps for the whole run.")
+
+    def _place_evaluation(self, data: Stream) -> Stream:
+        job = self._job
+        if not self._progress.is_over(job.options):
+            remake = functools.partial(self._stream, for_training=False, again=True)
+            data = resumed_evaluations(job, data, remake, self._progress, self._states.get(EVAL_DATA, {}))
+        if not data.reads_the_model:
+            require_same_data(job.coordinator, data)
+        self.evaluation = data
+        return data
+
+    def _stream(self, *, for_training: bool, again: bool = False) -> Stream:
+        job, options = self._job, self._job.options
+        make = job.parts.make_data if for_training else job.parts.make_eval_data
+        assert make is not None
+        if again or is_notebook():  # A dataset outlives its cell, and the next start must read it as this one does.
+            make = functools.partial(with_shuffles_rewound, make, options.seed)
+        reading = Reading(local_replicas(job.strategy), options.prefetch, job.is_saved)
+        stream = Stream(seeded(make, options.seed), options.seed, reading, for_training=for_training)
+        stream.step = self._step
+        if not for_training and options.eval_steps is None:
+            stream.require_an_end(EVAL_STEPS_FIX)
+        return stream
