@@ -57,13 +57,16 @@ def repeats(dataset: Any) -> bool:
     return "Repeat" in map(_kind, _stages(dataset))
 
 
-def shuffles_on_opening(dataset: Any) -> bool:
-    """Whether it shuffles, and only as an iterator is made: then making one stands for reading a pass."""
-    kinds = [_kind(stage) for stage in _stages(dataset)]
-    return "Shuffle" in kinds and all(
-        "Shuffle" not in map(_kind, _stages(stage))
-        for stage in _stages(dataset)
-        if _kind(stage) in ("Repeat", "Concatenate", "Cache")
+def shuffles(dataset: Any) -> bool:
+    return "Shuffle" in map(_kind, _stages(dataset))
+
+
+def opens_each_shuffle_once(dataset: Any) -> bool:
+    """In a pass, and keeps no order for a later one. Then what a pass gives follows from its number."""
+    stages = list(_stages(dataset))
+    has_others = any(_kind(stage) == "Random" and stage._rerandomize for stage in stages)
+    return not (
+        has_others or any(shuffles(each) for each in stages if _kind(each) in ("Repeat", "Concatenate", "Cache"))
     )
 
 

@@ -3,6 +3,7 @@
 Each iterator draws its order from seeds that the dataset keeps count of.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -46,7 +47,14 @@ class SeedCounts:
         found = {id(each): each for each in _shuffles_in(dataset) if each._reshuffle_each_iteration}
         self._shuffles = list(found.values())
         self._probes = [_unstarted_iterator(each) for each in self._shuffles]
-        self.write([count - _SEEDS_A_TURN for count in self.read()])
+        self._first = [count - _SEEDS_A_TURN for count in self.read()]
+        self._uses = Counter(map(id, _shuffles_in(dataset)))
+        self.write(self._first)
+
+    def after(self, passes: int) -> list[int]:
+        """For a dataset that opens each shuffle once a pass."""
+        turns = (passes * self._uses[id(each)] for each in self._shuffles)
+        return [first + _SEEDS_A_TURN * count for first, count in zip(self._first, turns, strict=True)]
 
     def read(self) -> list[int]:
         return list(map(_draws_seen_by, self._probes))

@@ -111,5 +111,8 @@ class Pass(ABC):
         self.offset = mark["index"]
         return True
 
+    def release(self) -> None:  # noqa: B027
+        """Ends its threads and processes, when the run ends within it."""
+
     def close(self, drawn_by_its_end: bytes = b"") -> None:  # noqa: B027
         """Called once, when the pass is left. With the states of an earlier start, as if it had been read as then."""

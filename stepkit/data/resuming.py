@@ -28,10 +28,13 @@ def trail_of(stream: Stream) -> State:
 
 def state_of(stream: Stream, *, is_last: bool) -> State | None:
     """None where the position says it all."""
-    if stream.passes_are_independent and stream.current.skips_freely:
+    current = stream.current
+    if (stream.passes_are_independent and current.skips_freely) or (
+        current.ended and isinstance(stream.source, EachPass)
+    ):
         return None
     try:
-        return {"mark": stream.current.mark(is_last=is_last), **trail_of(stream)}
+        return {"mark": current.mark(is_last=is_last), **trail_of(stream)}
     except CannotJump as why:
         return {"why": str(why)}
 
@@ -106,7 +109,9 @@ def can_jump_evaluations(stream: Stream, count: int, state: State) -> bool:
     if stream.passes_are_independent or count < 2 or count - 1 not in state.get("first_batches", ()):
         return False
     source = batches_of(stream.source)
-    return tf_iterators.shuffles_on_opening(source) if isinstance(source, tf.data.Dataset) else is_indexed(source)
+    if isinstance(source, tf.data.Dataset):
+        return tf_iterators.shuffles(source) and tf_iterators.opens_each_shuffle_once(source)
+    return is_indexed(source)
 
 
 def replay_evaluations(stream: Stream, count: int, batches: int | None) -> Iterator[int]:

@@ -15,6 +15,7 @@ from steps import Recorder, fit, floats
 
 import stepkit
 from stepkit import EachPass, OwnRows
+from stepkit.store.manager import find_checkpoint
 
 Dataset = tf.data.Dataset
 LOADED = []
@@ -207,6 +208,13 @@ def test_a_shuffle_that_was_read_to_its_end_still_gives_the_right_next_order(pre
     """TensorFlow's saved iterator has then forgotten it."""
     said = assert_resumes(lambda: ten().shuffle(10).batch(4), [*range(3, 11), 20], capsys, prefetch=prefetch)
     assert "Replaying" not in said
+
+
+@pytest.mark.parametrize("source", ["tfrecord shards", "a shuffle read twice"])
+def test_between_passes_no_buffer_is_saved(source, capsys):
+    length = fit(Recorder, SAVED[source], epochs=3, run_dir="run", plan="eager").history[0]["iteration"]
+    assert "iterator" not in find_checkpoint(Path("run"))[1].state["data"]["mark"]
+    assert "Replaying" not in assert_resumes(SAVED[source], [4 * length, 6 * length], capsys)
 
 
 REPLAYED = {

@@ -44,7 +44,16 @@ def test_the_port_from_fit_learns():
 
 def test_no_example_escapes_these_tests():
     pages = [page.name for page in PAGES if "```python" in page.read_text()]
-    assert pages == ["README.md", "devices.md", "fit.md", "moving.md", "restoring.md", "running.md", "steps.md"]
+    assert pages == [
+        "README.md",
+        "data.md",
+        "devices.md",
+        "fit.md",
+        "moving.md",
+        "restoring.md",
+        "running.md",
+        "steps.md",
+    ]
 
 
 def test_the_compiled_model_learns_and_its_script_can_run_again():
@@ -53,6 +62,12 @@ def test_the_compiled_model_learns_and_its_script_can_run_again():
         exec(example_in("docs/fit.md"), names)
     assert first["history"].history == again["history"].history and first["history"].history["val_accuracy"][-1] > 0.9
     assert_same_state(first["model"], again["model"])
+
+
+def test_the_bandit_finds_its_arm():
+    names = {}
+    exec(example_in("docs/data.md"), names)
+    assert names["run"].history[-1]["reward"] > 0.9
 
 
 def test_the_stateful_hook_remembers():

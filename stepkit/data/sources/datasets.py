@@ -39,7 +39,7 @@ class DatasetPass(Pass):
             self._saver = IteratorSaver(read, reading, holds_own_rows=holds_own_rows)
             self._feed = IteratorFeed(_batch_spec(dataset), iter(read), None, -1)
             self._pull()
-            self._saver.follow(self._feed, self.length)
+            self._saver.follow(self._feed, dataset)
             self._place = {"passes": 0} if repeat else {}
         self.fault = self._feed.fault
         self.fault.raise_if_any()

@@ -30,9 +30,11 @@ class Generators:
 
     def __init__(self, source: Any) -> None:
         module = getattr(sys.modules.get(type(source).__module__), "__dict__", {})
-        own = {name: access for found in (*held_by(source), *module.items()) for name, access in _in(*found)}
+        runs_code = type(source) not in (list, tuple)
+        held = (*held_by(source), *module.items()) if runs_code else ()
+        own = {name: access for found in held for name, access in _in(*found)}
         self.own = frozenset(own)
-        self._all = _GLOBAL | own
+        self._all = _GLOBAL | own if runs_code else {}
 
     def read(self, names: Iterable[str] | None = None) -> States:
         return {name: self._all[name].read() for name in (self._all if names is None else names)}

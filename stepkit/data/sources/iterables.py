@@ -80,7 +80,7 @@ class IterablePass(QueuedPass):
         self.offset = self._count = mark["index"]
         with self._isolated_rng:
             if is_indexed(self._source):
-                self._close_workers()
+                self.release()
                 self._iterator = self._from_index(self._count)
             if self._stateful is not None:
                 self._stateful.set_state(copy.deepcopy(*mark["state"]))
@@ -91,9 +91,15 @@ class IterablePass(QueuedPass):
         self.look()
         return bool(self._queue) and fingerprint(self._queue[0].batch) == mark["batch"]
 
+    def release(self) -> None:
+        """An iterator of the user's is only let go of: it may be read again."""
+        if isinstance(self._iterator, Generator) and is_indexed(self._source):
+            self._iterator.close()
+        self._iterator = iter(())
+
     def close(self, drawn_by_its_end: bytes = b"") -> None:
         with self._isolated_rng:
-            self._close_workers()
+            self.release()
             if self._generators is None:
                 _notify(self._source, "on_epoch_end")
                 return
@@ -125,12 +131,6 @@ class IterablePass(QueuedPass):
 
     def _from_index(self, first: int) -> Generator[Any, None, None]:
         return batches_by_index(self._source, first, self.length, self._seed, in_turn=self._reading.prefetch == 0)
-
-    def _close_workers(self) -> None:
-        """An iterator of the user's is only let go of: it may be read again."""
-        if isinstance(self._iterator, Generator) and is_indexed(self._source):
-            self._iterator.close()
-        self._iterator = iter(())
 
 
 def pass_over(source: Any, passes: Iterable[tuple[int, bytes]]) -> None:

@@ -38,13 +38,17 @@ def batches_by_index(
 
 
 def _in_threads(source: keras.utils.PyDataset, indices: Iterable[int]) -> Iterator[Any]:
-    with ThreadPoolExecutor(source.workers) as pool:
-        loading: deque[Future[Any]] = deque()
+    pool = ThreadPoolExecutor(source.workers)
+    loading: deque[Future[Any]] = deque()
+    try:
         for index in indices:
             loading.append(pool.submit(source.__getitem__, index))
             if len(loading) > max(source.workers, source.max_queue_size):
                 yield loading.popleft().result()
-        yield from (each.result() for each in loading)
+        while loading:
+            yield loading.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _in_processes(source: keras.utils.PyDataset, indices: range, seed: int) -> Iterator[Any]:
@@ -73,6 +77,7 @@ def _started(source: Any, indices: range, seed: int, stack: ExitStack) -> tuple[
     with its_end, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # Of TensorFlow's threads, which it leaves be.
         process.start()
+    process.terminate = process.kill  # For Python's exit, which would wait for ever on one that ignores SIGTERM.
     for undo in (pipe.close, process.join, process.kill):
         stack.callback(undo)
     return process, pipe

@@ -97,6 +97,9 @@ class LoadedPass(QueuedPass):
         self.offset, self._is_spent = self._light.offset, self._light.ended
         return is_exact
 
+    def release(self) -> None:
+        self._light.release()
+
     def close(self, drawn_by_its_end: bytes = b"") -> None:
         self._light.close(drawn_by_its_end)
         self.drawn_by_its_end = self._light.drawn_by_its_end

@@ -27,14 +27,19 @@ class IteratorSaver:
         self._latest: Mark | None = None
         self._next_due = 0.0
 
-    def follow(self, feed: IteratorFeed, length: int | None) -> None:
+    def follow(self, feed: IteratorFeed, one_pass: tf.data.Dataset) -> None:
         """Once it is at its first batch."""
-        self._feed, self._first_batch, self._length = feed, feed.batch, length
+        self._feed, self._first_batch, self._one_pass = feed, feed.batch, one_pass
 
     def mark(self, place: Mark, *, is_last: bool) -> Mark:
         """Of `place`, where the feed is now, or else an earlier one."""
         self._require_savable()
-        if self._feed.fault.error is None and (is_last or time.monotonic() >= self._next_due):
+        is_between_passes = self._feed.index == 0 and place["index"] > 0
+        if is_between_passes and self._seed_counts and tf_iterators.opens_each_shuffle_once(self._one_pass):
+            # That takes no buffer, which is at its fullest here.
+            seeds = self._seed_counts.after(place["passes"] + 1)
+            self._latest = self._marked(place, seeds, next_batch=fingerprint(self._feed.batch))
+        elif self._feed.fault.error is None and (is_last or time.monotonic() >= self._next_due):
             self._renew(place)
         if self._latest is None:
             raise CannotJump(self._why_not or "its iterator could not be saved at that step")
@@ -49,23 +54,39 @@ class IteratorSaver:
         is_unrepeatable = tf_shuffles.has_unseeded_shuffle(self._dataset) or tf_iterators.gives_any_order(self._dataset)
         if not (is_same or is_unrepeatable):
             raise CannotJump("it begins otherwise than when it was saved")
-        # No thread may run meanwhile, of the old iterator or the new: it could take a seed from a shuffle.
-        self._feed.iterator, options = None, tf.data.Options()
-        options.experimental_warm_start = False
-        self._feed.iterator = iter(self._dataset.with_options(options))
+        self._feed.iterator = None  # First, or its threads could go on to take a seed from a shuffle.
         try:
-            tf_iterators.deserialize(self._feed.iterator, mark["iterator"].tobytes())
-            self._feed.batch, self._feed.index = from_components(self._feed.spec, mark["batch"]), mark["next"]
+            self._latest = mark
+            return (self._deserialize(mark) if "iterator" in mark else self._open_the_next_pass(mark)) and is_same
         except tf.errors.OpError:
             raise CannotJump("its saved iterator does not fit it") from None
+
+    def _deserialize(self, mark: Mark) -> bool:
+        self._renew_iterator()
+        tf_iterators.deserialize(self._feed.iterator, mark["iterator"].tobytes())
+        self._feed.batch, self._feed.index = from_components(self._feed.spec, mark["batch"]), mark["next"]
         if self._seed_counts is not None:
             self._seed_counts.write(mark["seeds"])
-        self._latest = mark
-        return is_same
+        return True
+
+    def _open_the_next_pass(self, mark: Mark) -> bool:
+        assert self._seed_counts is not None
+        self._seed_counts.write(mark["seeds"])
+        self._renew_iterator()
+        self._feed.index, self._feed.batch = 0, next(self._feed.iterator)[1]
+        return bool(fingerprint(self._feed.batch) == mark["next_batch"])
+
+    def _renew_iterator(self) -> None:
+        options = tf.data.Options()
+        options.experimental_warm_start = False  # Its threads would take seeds before the counts are set.
+        self._feed.iterator = iter(self._dataset.with_options(options))
+
+    def _marked(self, place: Mark, seeds: list[int], **rest: object) -> Mark:
+        return {**place, "seeds": seeds, "beginning": self._beginning, "tensorflow": tf.__version__, **rest}
 
     @functools.cached_property
     def _beginning(self) -> list[object]:
-        return [fingerprint(self._first_batch), self._length]
+        return [fingerprint(self._first_batch), int(self._one_pass.cardinality())]
 
     def _require_savable(self) -> None:
         if self._why_not:
@@ -92,15 +113,8 @@ class IteratorSaver:
         if not 0 < len(state) <= _MOST_BYTES:
             self._why_not, self._latest = "its buffers and caches hold more than 1 GiB", None
         elif tf_iterators.holds_every_mixture(state, self._dataset):
-            self._latest = {
-                **place,
-                "next": self._feed.index,
-                "batch": components(self._feed.batch),
-                "iterator": np.frombuffer(state, np.uint8),
-                "seeds": counts,
-                "beginning": self._beginning,
-                "tensorflow": tf.__version__,
-            }
+            batch, saved = components(self._feed.batch), np.frombuffer(state, np.uint8)
+            self._latest = self._marked(place, counts, next=self._feed.index, batch=batch, iterator=saved)
 
 
 def _obstacle(dataset: tf.data.Dataset, reading: Reading, *, holds_own_rows: bool) -> str | None:
