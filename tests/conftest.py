@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
@@ -60,3 +61,14 @@ def plan(request):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cluster():
+    from processes import Cluster
+
+    made = Cluster() if shutil.which("unshare") else None
+    if made is None or not made.is_up:
+        pytest.skip("needs leave to make a network of its own")
+    yield made
+    made.close()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError
+from stepkit.distribute import slurm
 
 Report = Callable[[Any], None]  # Hands a value to the parent, and returns at the child's next turn.
 
@@ -93,6 +94,7 @@ def _serve(pipe: Connection, output: str, environment: dict[str, str], job: byte
     os.environ.clear()  # The server has that of the parent's first call.
     os.environ.update(environment)
     os.environ.pop("TF_CONFIG", None)  # A child never joins a cluster.
+    os.environ[slurm.MODE] = "apart"
     descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
     for standard in (1, 2):
         os.dup2(descriptor, standard)

@@ -1,4 +1,4 @@
-"""The workers that `TF_CONFIG` names, and the strategy that joins them."""
+"""The workers that `TF_CONFIG` names or `srun` starts, and the strategy that joins them."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from stepkit.base.errors import RunFailed, StepkitError, listing
 from stepkit.base.log import logger
 from stepkit.base.quiet import quiet_start
 from stepkit.compat import tf_cluster
+from stepkit.distribute import slurm, srun
 
 _JOBS = ("chief", "worker")
 _POLL_SECONDS = 0.1
@@ -28,22 +30,24 @@ class Cluster:
     spec: tf.train.ClusterSpec
     addresses: list[str]  # The chief's comes first.
     index: int  # Of this process.
+    is_from_srun: bool = False
+    gpu_share: tuple[int, int] = (0, 1)  # This worker's place among those that see the same GPUs, and their number.
 
 
-def find_cluster(devices: Any) -> Cluster | None:
-    """None on one machine. It does not start TensorFlow."""
+def find_cluster(devices: Any, name_job: Callable[[], str | None], seconds: float) -> Cluster | None:
+    """None on one machine. It does not start TensorFlow. The last two arguments are for `srun.find_workers`."""
     if isinstance(devices, tf.distribute.MultiWorkerMirroredStrategy):
         return _cluster_of(devices.cluster_resolver)
-    if not os.environ.get("TF_CONFIG"):
-        return None
-    try:
-        cluster = _cluster_of(tf.distribute.cluster_resolver.TFConfigClusterResolver())
-    except (ValueError, TypeError, AttributeError) as error:
-        raise StepkitError(f"TF_CONFIG cannot be read ({error}). Write it as: {_EXAMPLE}") from None
-    if cluster is not None and isinstance(devices, tf.distribute.Strategy):
+    is_strategy = isinstance(devices, tf.distribute.Strategy)
+    if os.environ.get("TF_CONFIG"):
+        cluster, cause, way_out = _from_tf_config(), "TF_CONFIG names", "unset TF_CONFIG"
+    else:
+        found = srun.find_workers(lambda: None if is_strategy else name_job(), seconds)
+        cluster, cause, way_out = _from_srun(found) if found else None, "srun started", f"set {slurm.MODE}=apart"
+    if cluster is not None and is_strategy:
         raise StepkitError(
-            f"TF_CONFIG names several workers, but devices is a {type(devices).__name__}, so each would train by "
-            "itself. Leave devices at auto, or unset TF_CONFIG."
+            f"{cause} several workers, but devices is a {type(devices).__name__}, so each would train by "
+            f"itself. Leave devices at auto, or {way_out}."
         )
     return cluster
 
@@ -62,7 +66,7 @@ def connect(cluster: Cluster, seconds: float) -> tf.distribute.Strategy:
     options = tf.distribute.experimental.CommunicationOptions()
     try:
         with quiet_start():
-            strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+            strategy = tf.distribute.MultiWorkerMirroredStrategy(_resolver_of(cluster), options)
         # Only now can the workers ask each other. The strategy reads its options anew for each op.
         if can_use_nccl(_gpus_of_all(cluster, seconds)):
             options.implementation = tf.distribute.experimental.CommunicationImplementation.NCCL
@@ -114,6 +118,27 @@ def _listens(address: str) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+def _from_tf_config() -> Cluster | None:
+    try:
+        return _cluster_of(tf.distribute.cluster_resolver.TFConfigClusterResolver())
+    except (ValueError, TypeError, AttributeError) as error:
+        raise StepkitError(f"TF_CONFIG cannot be read ({error}). Write it as: {_EXAMPLE}") from None
+
+
+def _from_srun(found: srun.Membership) -> Cluster:
+    spec = tf.train.ClusterSpec({"worker": found.addresses})
+    return Cluster(spec, found.addresses, found.index, is_from_srun=True, gpu_share=found.gpu_share)
+
+
+def _resolver_of(cluster: Cluster) -> Any:
+    """Given none, TensorFlow reads TF_CONFIG."""
+    if not cluster.is_from_srun:
+        return None
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        cluster.spec, task_type="worker", task_id=cluster.index, num_accelerators={"GPU": len(own_gpus())}
+    )
 
 
 def _cluster_of(resolver: Any) -> Cluster | None:

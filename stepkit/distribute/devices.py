@@ -12,6 +12,7 @@ from stepkit.base.log import logger
 from stepkit.base.quiet import gpu_expected, quiet_start
 from stepkit.compat import tf_runtime
 from stepkit.distribute.cluster import Cluster, connect
+from stepkit.distribute.srun import share_of
 
 _TOO_LATE = (
     "TensorFlow fixes that at its first tensor, model or dataset. Make those inside the recipe's step and "
@@ -160,7 +161,10 @@ def _across_workers(cluster: Cluster, devices: str, gpus: list[Any], peer_timeou
         if kind == "cpu" and len(indices) > 1:
             raise StepkitError(f"devices is {devices}, but a worker has one CPU device. Give cpu, or add workers.")
         if tf_runtime.runtime_has_started():
-            raise StepkitError(f"TF_CONFIG names workers, but TensorFlow has already started without them. {_TOO_LATE}")
+            cause = "srun started" if cluster.is_from_srun else "TF_CONFIG names"
+            raise StepkitError(f"{cause} workers, but TensorFlow has already started without them. {_TOO_LATE}")
+        if kind == "gpu" and devices in ("auto", "gpu"):
+            indices = share_of(indices, *cluster.gpu_share)
         tf.config.set_visible_devices([gpus[index] for index in indices] if kind == "gpu" else [], "GPU")
         _connected[key] = connect(cluster, peer_timeout)
     return _connected[key]

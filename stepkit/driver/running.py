@@ -20,6 +20,7 @@ from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
 from stepkit.driver.startup.changes import recorded_threads
+from stepkit.driver.startup.same_job import name_job
 from stepkit.driver.startup.start import Start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
@@ -30,14 +31,15 @@ from stepkit.store.folder import glance_at_metadata
 @contextmanager
 def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, verbose: int = 1) -> Iterator[Job]:
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
-    cluster = find_cluster(options.devices)
+    patience = parse_duration("peer_timeout", options.peer_timeout) or 0
+    cluster = find_cluster(options.devices, lambda: name_job(parts, options), patience)
     is_chief = cluster is None or cluster.index == 0
     with (
         interrupts.listening(),
         computing_with(options.precision, deterministic=options.deterministic),
         reporting(parts.loggers, debugging=options.plan == "eager", is_chief=is_chief, verbose=verbose) as reporter,
     ):
-        strategy, coordinator = _start_devices(options, cluster)
+        strategy, coordinator = _start_devices(options, cluster, patience)
         interrupts.coordinator = coordinator
         with (
             coordinator.working(),
@@ -50,9 +52,10 @@ def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, ver
             yield Job(parts, options, strategy, coordinator, storage, reporter, interrupts)
 
 
-def _start_devices(options: Options, cluster: Cluster | None) -> tuple[tf.distribute.Strategy, Coordinator]:
+def _start_devices(
+    options: Options, cluster: Cluster | None, patience: float
+) -> tuple[tf.distribute.Strategy, Coordinator]:
     recorded = {} if options.fresh else glance_at_metadata(options.run_dir)
-    patience = parse_duration("peer_timeout", options.peer_timeout) or 0
     usual_threads = recorded_threads(recorded, cluster.index if cluster else 0)
     strategy = devices.start(options.devices, options.threads, usual_threads, cluster, patience)
     return strategy, Coordinator() if cluster is None else Workers(cluster, strategy, patience)

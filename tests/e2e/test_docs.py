@@ -46,8 +46,8 @@ def test_no_example_escapes_these_tests():
     pages = [page.name for page in PAGES if "```python" in page.read_text()]
     assert pages == [
         "README.md",
+        "clusters.md",
         "data.md",
-        "devices.md",
         "fit.md",
         "moving.md",
         "restoring.md",
@@ -88,7 +88,7 @@ def test_the_hook_halves_the_rate():
 
 def test_own_rows_decodes_files():
     names = {}
-    exec(example_in("docs/devices.md"), names)
+    exec(example_in("docs/clusters.md"), names)
     for shade in (10, 20, 60):
         Image.new("L", (3, 5), shade).save(f"{shade}.png")
     assert fit(Line, names["photos"](["10.png", "20.png", "60.png"], 3)).step.w.numpy() == pytest.approx(-30, rel=1e-3)

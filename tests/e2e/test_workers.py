@@ -2,29 +2,19 @@
 
 import json
 import re
-import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
 from on_workers import run_all
-from processes import RECIPES, Cluster, Command
+from processes import RECIPES, Command
 from steps import Line, checkpoints, ending, facts, fit, floats
 
 import stepkit
 from stepkit import StepkitError
 
 SMALL = RECIPES / "small.py"
-
-
-@pytest.fixture
-def cluster():
-    made = Cluster() if shutil.which("unshare") else None
-    if made is None or not made.is_up:
-        pytest.skip("needs leave to make a network of its own")
-    yield made
-    made.close()
 
 
 def test_the_update_is_that_of_one_device(cluster):

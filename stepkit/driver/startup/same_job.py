@@ -1,15 +1,35 @@
 """Checks that the workers of a cluster were given the same job. Otherwise they would hang, or learn something else."""
 
+import hashlib
+import json
+import os
 from typing import Any
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.base.options import Options
+from stepkit.base.recipe import Parts
 from stepkit.data.batches import fingerprint
 from stepkit.data.stream import Stream
 from stepkit.distribute.coordinator import Coordinator
-from stepkit.store.config import differences
+from stepkit.store.config import as_json, differences
 
 _OWN_OPTIONS = ("run_dir", "init_from", "devices", "threads", "keep", "max_time", "peer_timeout", "fresh")
+
+
+def name_job(parts: Parts, options: Options) -> str | None:
+    """Equal in processes that train the same run. With no folder there is no telling: their code may differ unseen.
+
+    The folder alone would not do, since its path may lead to another disk on each machine.
+    """
+    if options.run_dir is None:
+        return None
+    folder = str(options.run_dir)
+    if "://" not in folder:
+        folder = os.path.realpath(os.path.expanduser(folder))  # noqa: PTH111
+    shared = {name: value for name, value in vars(options).items() if name not in _OWN_OPTIONS}
+    job = [folder, parts.source and parts.source.name, as_json(shared), as_json(parts.config)]
+    return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
 
 
 def require_same_job(coordinator: Coordinator, metadata: dict[str, Any], replicas: int) -> None:
