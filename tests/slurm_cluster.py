@@ -9,7 +9,6 @@ from pathlib import Path
 
 from processes import PATIENCE_SECONDS
 
-NODES = ("gpu01", "gpu02")
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "mungekey", "ip", "unshare", "nsenter")
 _APART = ("unshare", "--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc")
 _HOSTS = "127.0.0.1 localhost\n10.0.0.100 head\n10.0.0.1 gpu01\n10.0.0.2 gpu02\n"
@@ -69,7 +68,7 @@ read -r _
 
 def why_no_slurm():
     if missing := [each for each in _PROGRAMS if not shutil.which(each)]:
-        return f"needs {missing[0]}, from Debian's slurm-wlm, munge and iproute2"
+        return f"needs {missing[0]} on the PATH, from Debian's slurm-wlm, munge and iproute2"
     if os.geteuid() != 0 or subprocess.run([*_APART, "true"], capture_output=True).returncode:
         return "needs root, and leave to make namespaces"
     return None
@@ -89,7 +88,7 @@ class Slurm:
             self.close()
             raise AssertionError("".join(log.read_text() for log in folder.glob("*.log")))
 
-    def run(self, *command, code=0, **environment):
+    def run(self, *command, **environment):
         """In the current folder, on the head node."""
         inside = f"/proc/{self._holder.pid}/ns"
         spaces = [f"--net={inside}/net", f"--mount={inside}/mnt", f"--uts={inside}/uts"]
@@ -102,7 +101,7 @@ class Slurm:
             text=True,
             timeout=PATIENCE_SECONDS,
         )
-        assert done.returncode == code, done.stdout
+        assert done.returncode == 0, done.stdout
         return done.stdout
 
     def job(self, number):

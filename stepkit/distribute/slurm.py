@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from stepkit.base.errors import StepkitError, shown
@@ -42,7 +43,9 @@ def read_task(environment: Mapping[str, str]) -> Task | None:
     if not given.has("SLURM_STEP_NUM_TASKS") and not given.has("SLURM_STEP_NODELIST"):
         return None
     step = given.number("SLURM_STEP_ID", given.number("SLURM_STEPID", 0))
-    if step >= _FIRST_SPECIAL_STEP or given.text("SLURM_STEP_NUM_TASKS", "") == "1" or _is_in_a_shell(given):
+    if step >= _FIRST_SPECIAL_STEP or given.text("SLURM_STEP_NUM_TASKS", "") == "1":
+        return None
+    if _is_in_a_shell(given) or _is_in_a_batch_script(given):
         return None
     hosts, counts = _layout(given)
     count = given.number("SLURM_STEP_NUM_TASKS", sum(counts))
@@ -108,6 +111,15 @@ class _Variables:
 def _is_in_a_shell(given: _Variables) -> bool:
     """Under `srun --pty bash`, what is typed runs in one task only."""
     return given.has("SLURM_PTY_PORT") and given.text("SLURM_TASK_PID", "") != str(os.getpid())
+
+
+def _is_in_a_batch_script(given: _Variables) -> bool:
+    """One that a task has submitted inherits that task's variables. Its parent is named `slurmstepd: [7.batch]`."""
+    try:
+        status = Path(f"/proc/{given.number('SLURM_TASK_PID', 0)}/stat").read_bytes()
+        return b".batch]" in Path(f"/proc/{int(status.rpartition(b')')[2].split()[1])}/cmdline").read_bytes()
+    except OSError:
+        return False
 
 
 def _layout(given: _Variables) -> tuple[list[str], list[int]]:

@@ -71,7 +71,7 @@ def test_the_script_is_signalled_and_requeued_and_ends_as_an_unbroken_run(slurm)
 
 def test_tasks_find_each_other_however_srun_lays_them_out(slurm):
     def found(flags, job="same", **environment):
-        output = slurm.run("srun", *flags.split(), "sh", "-c", f"{SIGN_IN} {job} 60", **environment)
+        output = slurm.run("srun", "--quiet", *flags.split(), "sh", "-c", f"{SIGN_IN} {job} 60", **environment)
         ranks, hosts, memberships = zip(*sorted(map(json.loads, output.splitlines())), strict=True)
         if not any(memberships):
             return None
@@ -88,8 +88,9 @@ def test_tasks_find_each_other_however_srun_lays_them_out(slurm):
     assert found("-n3 --distribution=arbitrary", SLURM_HOSTFILE="hosts") == "2:0/2 1:0/1 2:1/2"
     assert found("-n2 --nodelist=gpu02", "$SLURM_PROCID", STEPKIT_SRUN="together") == "2:0/2 2:1/2"
     assert found("-N2 -n4", "$SLURM_PROCID") is None and found("-n1") is None
-    slurm.run("sbatch", "--wait", "-N2", "-n4", "--output=batch", f"--wrap={SIGN_IN} same 60")
-    assert json.loads(Path("batch").read_text()) == [0, "gpu01", None]
+    # A batch script is alone, even with the variables of a task that submitted it.
+    slurm.run("srun", "-N2", "-n2", "sbatch", "--wait", "-N2", "-n4", "--output=%j.out", f"--wrap={SIGN_IN} same 5")
+    assert [each.read_text() for each in Path().glob("*.out")] == ['[0, "gpu01", null]\n'] * 2
 
 
 def test_the_kubernetes_file_fits_the_schema_and_a_faulty_one_does_not():
