@@ -28,14 +28,15 @@ def matched_splits(folders: list[Path], split: str, *, needs_partners: bool) -> 
         if needs_partners and set(splits_to_read(found, split)) != set(wanted):
             raise StepkitError(
                 f"{folders[0]} has {_in_words(folders[0], first)}, but {folder} has {_in_words(folder, found)}. "
-                "Give paired folders the same subfolders."
+                "Give paired folders the same subfolders, or name the folders of one split."
             )
     return {each: _matches(first[each], [found.get(each) for found in others], needs_partners) for each in wanted}
 
 
 def _matches(folder: Path, others: list[Path | None], needs_partners: bool) -> Matches:
-    first = _by_name(folder)
-    partners = [_by_name(each) if each else {} for each in others]
+    everyone = [folder, *filter(None, others)]
+    first = _by_name(folder, everyone)
+    partners = [_by_name(each, everyone) if each else {} for each in others]
     for other, its in zip(others, partners, strict=True):
         lonely = [first[name] for name in first if name not in its]
         if needs_partners and its.keys() != first.keys():
@@ -49,16 +50,23 @@ def _matches(folder: Path, others: list[Path | None], needs_partners: bool) -> M
     return Matches(folder, list(first.values()), [[its.get(name) for name in first] for its in partners])
 
 
-def _by_name(folder: Path) -> dict[tuple[str, ...], Path]:
+def _by_name(folder: Path, paired: list[Path]) -> dict[tuple[str, ...], Path]:
     """macOS may store an accent apart from its letter, so names are compared and sorted in one normal form."""
     found: dict[tuple[str, ...], Path] = {}
+    here = folder.resolve()
+    # A partner's folder may lie inside, as `photos/masks` does.
+    inner = [folder / each.relative_to(here) for each in map(Path.resolve, paired) if here in each.parents]
     for path in image_files(folder):
+        if any(map(path.is_relative_to, inner)):
+            continue
         name = tuple(unicodedata.normalize("NFC", each) for each in path.relative_to(folder).with_suffix("").parts)
         if found.setdefault(name, path) != path:
             raise StepkitError(
                 f"{found[name]} and {path} have the same name but for the extension or the encoding of an accent, "
                 "so it is not clear which belongs in the pair. Move one away."
             )
+    if not found:
+        raise StepkitError(f"{folder} holds no images but those of {inner[0]}. Name the folder of their partners.")
     return dict(sorted(found.items()))
 
 

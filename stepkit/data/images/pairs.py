@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.log import logger, with_progress
+from stepkit.base.log import with_progress
+from stepkit.data.images import doubts
 from stepkit.data.images.folders import of_files
 from stepkit.data.images.image_set import ImageSet, Splits
+from stepkit.data.images.masks import is_in_colours
 from stepkit.data.images.matching import matched_splits
 from stepkit.data.images.pixels import Content, Frame, Header, Shape, frame_for, header_of_file, pixels_in_frame
 from stepkit.data.images.query import ImageQuery, Key, asked_shape
@@ -43,12 +45,11 @@ def in_paired_folders(query: ImageQuery, *, needs_partners: bool) -> list[tuple[
     }
     usual = next(at for at, path in enumerate(files[0]["train"]) if headers[path].shape[:2] == first["train"].shape[:2])
     shapes = [
-        _shape(side, [headers.get(path) for path in its["train"]], usual, first["train"].shape)
-        for side, its in zip(sides, files, strict=True)
+        _shape(side, its["train"], headers, usual, first["train"].shape) for side, its in zip(sides, files, strict=True)
     ]
     frames = {split: [frame_for(headers[path].shape, shapes[0]) for path in files[0][split]] for split in first}
-    for side, its in zip(sides[1:], files[1:], strict=True):
-        _warn_of_doubts(side, files[0], its, headers)
+    for side, its, shape in zip(sides, files, shapes, strict=True):
+        _warn_of_doubts(side, files[0], its, headers, shape.channels)
     return [
         ({split: _framed(first[split], its[split], headers, frames[split], side.content) for split in first}, shape)
         for side, its, shape in zip(sides, files, shapes, strict=True)
@@ -87,12 +88,16 @@ def _require_keys(argument: str, keys: Any, names: dict[Key, Any]) -> None:
         raise StepkitError(f"{argument} has {shown(unknown[0])}, which is none of the paired folders. Give {choices}.")
 
 
-def _shape(side: _Side, headers: list[Header | None], usual: int, of_first: Shape) -> Shape:
+def _shape(side: _Side, paths: list[Any], headers: dict[Path, Header], usual: int, of_first: Shape) -> Shape:
     """By default, each side has the size that it has in a `usual` pair."""
-    is_mask, header = side.content == "mask", headers[usual]
-    channels = [1 if is_mask and each.has_palette else each.shape.channels for each in headers if each]
-    height, width, _ = header.shape if header else of_first
-    found = Shape(height, width, max(channels, default=1 if is_mask else of_first.channels))
+    present = [each for each in paths if each]
+    if side.content == "mask":
+        in_rgb = [each for each in present if headers[each].shape.channels == 3 and headers[each].mode != "P"]
+        channels = 3 if any(doubts.sampled(in_rgb, is_in_colours).values()) else 1
+    else:
+        channels = max((headers[each].shape.channels for each in present), default=of_first.channels)
+    height, width, _ = headers[paths[usual]].shape if paths[usual] else of_first
+    found = Shape(height, width, channels)
     return asked_shape(found, side.size, side.channels)
 
 
@@ -107,21 +112,10 @@ def _framed(
     return dataclasses.replace(first, read=read, areas=np.array(areas))
 
 
-def _warn_of_doubts(side: _Side, first: Files, its: Files, headers: dict[Path, Header]) -> None:
+def _warn_of_doubts(side: _Side, first: Files, its: Files, headers: dict[Path, Header], channels: int) -> None:
     pairs = [pair for split in first for pair in zip(first[split], its[split], strict=True) if pair[1]]
-    if unlike := [pair for pair in pairs if not _has_same_proportions(*(headers[each].shape for each in pair))]:
-        one, other = (f"{each} is {headers[each].shape.width} x {headers[each].shape.height}" for each in unlike[0])
-        logger.warning(
-            f"{len(unlike):,} of {len(pairs):,} pairs differ in their proportions: {one}, and {other}. Each image is "
-            "taken to show the whole of its partner's scene. Check that neither is cropped or turned."
-        )
-    if side.content == "either" and pairs and all(headers[path].has_palette for _, path in pairs):
-        logger.warning(
-            f"The images of {side.folder} have a palette, and are read as its colours. For their class numbers, pass "
-            f"masks={side.key!r} to images; to keep the colours, masks=[]."
-        )
-
-
-def _has_same_proportions(one: Shape, other: Shape) -> bool:
-    """To within the rounding of the smaller one's sides."""
-    return abs(one.height * other.width - one.width * other.height) <= max(*one[:2], *other[:2])
+    doubts.warn_of_proportions(pairs, headers)
+    if side.content == "mask":
+        doubts.warn_of_masks([path for _, path in pairs], headers, channels)
+    elif side.content == "either":
+        doubts.warn_of_unnamed_masks(side.folder, side.key, [path for _, path in pairs], headers)

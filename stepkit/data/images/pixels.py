@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageMode, ImageOps, UnidentifiedImageError
 
 from stepkit.base.errors import StepkitError
+from stepkit.data.images.masks import class_numbers
 
 PIXEL_LIMIT = 80_000_000
 # Not all that Pillow opens: some of its formats start another program.
@@ -18,6 +19,7 @@ SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if 
 _OPENED = [name for name in _FORMATS if name in Image.OPEN]
 _FEW_COLOURS = 32
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
+_TAGS = {"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"}  # Where Pillow looks for one.
 
 Frame = tuple[float, float]  # The shares of an image's height and width that a crop about its centre keeps.
 Content = Literal["picture", "mask", "either"]
@@ -31,26 +33,28 @@ class Shape(NamedTuple):
 
 class Header(NamedTuple):
     shape: Shape  # When it stands upright.
-    has_palette: bool
+    mode: str
+    is_jpeg: bool
 
 
 def shape_of_file(path: Path) -> Shape:
     """From its header alone, before any rotation."""
-    with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+    with warnings.catch_warnings(action="ignore"), opened(path) as image:
         return _shape_of(image)
 
 
 def header_of_file(path: Path) -> Header:
-    with warnings.catch_warnings(action="ignore"), _opened(path) as image:
+    with warnings.catch_warnings(action="ignore"), opened(path) as image:
         height, width, channels = _shape_of(image)
         # To look for EXIF in a PNG would decode it, and Pillow has turned a TIFF already.
-        if "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE:
+        is_tagged = image.format != "TIFF" and image.info.keys() & _TAGS
+        if is_tagged and image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE:
             height, width = width, height
-        return Header(Shape(height, width, channels), has_palette=image.mode == "P")
+        return Header(Shape(height, width, channels), image.mode, is_jpeg=image.format in ("JPEG", "MPO"))
 
 
 def pixels_of_file(path: Path, shape: Shape) -> np.ndarray:
-    with _opened(path) as image:
+    with opened(path) as image:
         image.draft(None, (2 * max(shape[:2]),) * 2)  # A JPEG can be decoded at a part of its size.
         ImageOps.exif_transpose(image, in_place=True)
         return _fitted(image, shape)
@@ -58,12 +62,12 @@ def pixels_of_file(path: Path, shape: Shape) -> np.ndarray:
 
 def pixels_in_frame(path: Path, shape: Shape, frame: Frame, content: Content) -> np.ndarray:
     """For the images of a pair, which must show the same part of their scene."""
-    with _opened(path) as image:
+    with opened(path) as image:
         is_flat = content == "either" and image.format != "JPEG" and _has_few_colours(image)
         if content != "mask":
             image.draft(None, (2 * max(shape[:2]),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
-        whole = _class_numbers(image, path, shape) if content == "mask" else _in_channels(image, shape.channels)
+        whole = class_numbers(image, path, shape.channels) if content == "mask" else _in_channels(image, shape.channels)
         top, left = whole.height * (1 - frame[0]) / 2, whole.width * (1 - frame[1]) / 2
         blending = Image.Resampling.NEAREST if content == "mask" or is_flat else Image.Resampling.LANCZOS
         box = (left, top, whole.width - left, whole.height - top)
@@ -102,21 +106,6 @@ def _has_few_colours(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") and image.getcolors(_FEW_COLOURS) is not None
 
 
-def _class_numbers(image: Image.Image, path: Path, shape: Shape) -> Image.Image:
-    """In one channel, the numbers as they are stored: a palette's indices, not its colours."""
-    if shape.channels == 3:
-        return _in_mode(image, "RGB")
-    values = np.atleast_3d(np.asarray(image))
-    if values.shape[-1] >= 3 and (values[..., 1:3] != values[..., :1]).any():
-        raise StepkitError(f"{path} is a mask in colours, which are no class numbers. Give its folder 3 channels.")
-    if not np.array_equal(numbers := values[..., 0].astype(np.uint8), values[..., 0]):
-        raise StepkitError(
-            f"{path} is a mask with values from {values.min()} to {values.max()}, but a batch holds whole numbers "
-            "from 0 to 255. Number the classes anew, or load them with stepkit.OwnRows."
-        )
-    return Image.fromarray(numbers)
-
-
 def _in_channels(image: Image.Image, channels: int) -> Image.Image:
     """As 8 bits of grey or of colour. What is transparent becomes white."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
@@ -134,7 +123,7 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     too_large = StepkitError(f"{path} has more than {PIXEL_LIMIT:,} pixels, the limit. Scale it down, or move it away.")
     try:
         with Image.open(path, formats=_OPENED) as image:
