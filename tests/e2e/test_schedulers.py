@@ -21,7 +21,7 @@ def wait(step, epoch):
     if epoch.number == 1 and os.environ["SLURM_JOB_NAME"] == "job.sh":
         heard, stepkits = [], signal.getsignal(signal.SIGUSR1)
         signal.signal(signal.SIGUSR1, lambda *given: heard.append(stepkits(*given)))
-        pathlib.Path(f"training{os.environ['SLURM_PROCID']}").write_text(os.environ["SLURM_CPUS_PER_TASK"])
+        pathlib.Path(f"training{os.environ['SLURM_PROCID']}").write_text(os.environ["SLURM_CPUS_ON_NODE"])
         while not heard:
             time.sleep(0.1)
 
