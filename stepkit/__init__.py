@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stepkit.data.sources.arrays import Arrays
     from stepkit.data.sources.opening import EachPass
     from stepkit.data.sources.own_rows import OwnRows
-    from stepkit.distribute.replicas import gather, share
+    from stepkit.distribute.gathering import gather, share
     from stepkit.inference.load import load
     from stepkit.inference.running import evaluate, predict
     from stepkit.optimize.minimize import minimize
@@ -56,12 +56,12 @@ _HOMES = {
     "endless": "data.endless",
     "evaluate": "inference.running",
     "fit": "training.fit",
-    "gather": "distribute.replicas",
+    "gather": "distribute.gathering",
     "images": "data.images.loader",
     "load": "inference.load",
     "minimize": "optimize.minimize",
     "predict": "inference.running",
-    "share": "distribute.replicas",
+    "share": "distribute.gathering",
     "train": "training.train",
 }
 

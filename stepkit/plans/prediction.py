@@ -10,7 +10,8 @@ from stepkit.base.errors import StepkitError
 from stepkit.data.batches import as_tensors
 from stepkit.data.specs import Specs, with_few_rows_open
 from stepkit.data.stream import Stream
-from stepkit.distribute.replicas import gather, spans_workers
+from stepkit.distribute.gathering import gather
+from stepkit.distribute.replicas import spans_workers
 from stepkit.plans.task import Task
 from stepkit.step.building import building_outside_the_graph
 from stepkit.step.train_step import refuse_every
