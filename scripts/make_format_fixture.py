@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 
 import stepkit
-from stepkit.store.folder import FORMAT
+from stepkit.store.metadata import FORMAT
 
 RECIPE = '''\
 """The recipe of the stored run: stopped within its second epoch, with every kind of state."""

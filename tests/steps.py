@@ -62,7 +62,8 @@ def same_weights(first, second):
 
 
 def checkpoints(run_dir):
-    return sorted(int(each.name) for each in Path(run_dir, "checkpoints").glob("*") if each.name.isdigit())
+    names = (each.parent.name for each in Path(run_dir, "checkpoints").glob("*/manifest.json"))
+    return sorted(map(int, filter(str.isdigit, names)))
 
 
 def facts(run_dir):

@@ -22,7 +22,7 @@ class Epoch:
         metrics: The epoch's values by name, such as `loss` and `val_loss`, with what earlier hooks added.
         history: One dict for each epoch, this one last: "epoch", "iteration", then the metrics. It survives a
             resume, which a hook's own Python state does not.
-        run_dir: The run's folder, or None if it has none.
+        run_dir: The run's folder, or None if it has none. For a URL it is a local copy, whose files are uploaded.
 
     Example:
         >>> def best_so_far(step, epoch: stepkit.Epoch):

@@ -5,6 +5,8 @@ import re
 import reprlib
 from collections.abc import Iterable
 
+from stepkit.base.urls import without_secrets
+
 _LONGEST_VALUE = 100
 _LONGEST_WORD = 300  # Leaves a path whole.
 _LONGEST_MESSAGE = 2000
@@ -64,12 +66,13 @@ class _ShortRepr(reprlib.Repr):
 
 def shown(value: object) -> str:
     """A value for a message: its repr, but short however long or deep it is."""
+    value = without_secrets(value) if isinstance(value, str) else value
     return _shortened(_ShortRepr().repr(value), 2 * _LONGEST_VALUE)
 
 
 def readable(message: str) -> str:
     """One line of bounded length that is safe to print. It keeps the start and the end: the cause and the fix."""
-    words = re.sub(r"[^ ]+", lambda word: _shortened(printable(word[0]), _LONGEST_WORD), message)
+    words = re.sub(r"[^ ]+", lambda word: _shortened(printable(word[0]), _LONGEST_WORD), without_secrets(message))
     return _shortened(words, _LONGEST_MESSAGE)
 
 

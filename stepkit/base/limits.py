@@ -4,6 +4,7 @@ import os
 import re
 
 from stepkit.base.errors import StepkitError, shown
+from stepkit.base.urls import is_collapsed_url, is_url
 
 MAX_COUNT = 2**63 - 1  # Steps are counted in int64.
 MAX_THREADS = max(1024, os.cpu_count() or 1)
@@ -46,7 +47,12 @@ def check_path(name: str, path: str | os.PathLike[str]) -> None:
 def check_path_length(name: str, path: str | os.PathLike[str]) -> None:
     """All that is asked of a path to read from, since what is on the disk must open whatever it is called."""
     text = os.fsdecode(path)
-    encoded = text.encode(errors="replace")
+    if is_collapsed_url(text):
+        raise StepkitError(
+            f"{name} is {shown(text)}, which looks like a URL that has lost a slash, as one does in a pathlib.Path. "
+            "Give it as a string with ://, or begin a local path with ./"
+        )
+    encoded = (text.partition("?")[0] if is_url(text) else text).encode(errors="replace")
     if len(encoded) > _MAX_PATH_BYTES or max(map(len, encoded.split(b"/"))) > _MAX_NAME_BYTES:
         raise StepkitError(
             f"{name} is {shown(text)}, which is too long. Give a path of at most {_MAX_PATH_BYTES:,} bytes, "

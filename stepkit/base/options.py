@@ -61,7 +61,7 @@ class Options:
             data.
         eval_steps: Batches in an evaluation. Default: one pass over the evaluation data.
         seed: Seed of the first weights, the order of the data and every draw.
-        run_dir: Folder for checkpoints and records. A run that is already there is continued.
+        run_dir: Folder or URL for checkpoints and records. A run that is already there is continued.
         devices: auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
         plan: auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
         threads: CPU threads inside one op. Default: half the cores, or what the run started with.
@@ -167,8 +167,8 @@ class Options:
         value = getattr(self, name)
         if value is None:
             return
-        if not isinstance(value, str | os.PathLike) or value == "" or re.match(r"\w\w+://", str(value)):
-            raise StepkitError(f"{name} is {shown(value)}. Give a path on a local or mounted disk.")
+        if not isinstance(value, str | os.PathLike) or value == "":
+            raise StepkitError(f"{name} is {shown(value)}. Give a path, or a URL such as s3://bucket/runs/a.")
         check_path(name, value)
 
 

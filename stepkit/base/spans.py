@@ -1,6 +1,7 @@
 """Counts, lengths of time and intervals, as users type them."""
 
 import numbers
+import os
 import re
 from dataclasses import dataclass
 
@@ -58,3 +59,8 @@ def _seconds_with_units(text: str) -> float | None:
     if not re.fullmatch(f"(?:{_PART})+", text.lower()):
         return None
     return sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(_PART, text.lower()))
+
+
+def seconds_from(variable: str, default: float) -> float:
+    """A time that the environment may set."""
+    return parse_duration(variable, os.environ.get(variable) or None) or default

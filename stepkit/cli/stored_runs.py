@@ -15,7 +15,9 @@ from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.parsing import Flags, Switch, first_operand, flag_names, parse_command
 from stepkit.cli.startup import import_tensorflow
-from stepkit.store.folder import RECIPE_COPY, glance_at_metadata
+from stepkit.store.folder import RECIPE_COPY
+from stepkit.store.metadata import glance_at, is_run, run_holding
+from stepkit.store.places.place import Place, lasting_copy, place_of
 
 if TYPE_CHECKING:
     from stepkit.inference.load import Loaded
@@ -23,8 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RunFlags:
-    # the folder of a run or of a checkpoint
-    run: Annotated[Positional[Path], arg(metavar="RUN")]
+    # the folder or URL of a run or of a checkpoint
+    run: Annotated[Positional[str], arg(metavar="RUN")]
     # checkpoint
     which: Literal["last", "best"] = "last"
     # short for --which best
@@ -41,19 +43,18 @@ class DataFlags(RunFlags):
 
 def parse_for_run(kind: type[Flags], arguments: Sequence[str], *, prog: str) -> tuple[Flags, list[str]]:
     """The command's own flags, and the arguments that are left for the config of the run that they name."""
-    run = Path(first_operand(kind, arguments, prog=prog)).expanduser()
+    run = place_of(first_operand(kind, arguments, prog=prog))
     return parse_command(kind, arguments, _clashing_fields(run, flag_names(kind)), prog=prog)
 
 
-def _clashing_fields(run: Path, flags: list[str]) -> list[str]:
+def _clashing_fields(run: Place, flags: list[str]) -> list[str]:
     """The recipe is imported only if the run's record shows a clash, since devices should be started before it."""
-    for folder in (run, run.resolve().parent.parent):  # The second is for a checkpoint.
-        if metadata := glance_at_metadata(folder):
-            break
+    folder = run if is_run(run) else run_holding(run)
+    metadata = glance_at(folder)
     if not (metadata.get("recipe") and isinstance(metadata.get("config"), dict) and metadata["config"].keys() & flags):
         return []
     original = Path(metadata["recipe"]["path"])
-    for source in filter(Path.is_file, (original, folder / RECIPE_COPY)):
+    for source in (lasting_copy(each) for each in (original, folder / RECIPE_COPY) if each.is_file()):
         import_tensorflow()
         with redirect_stdout(sys.stderr):
             return field_names(import_recipe(source, original.parent).config)  # A dict's keys are no flags.

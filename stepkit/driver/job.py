@@ -25,7 +25,15 @@ class Job:
 
     @property
     def run_dir(self) -> Path | None:
-        return None if self.storage is None else self.storage.folder.usable_path()
+        """For the user's code to write in: of a run at a URL, the working copy."""
+        if self.storage is None:
+            return None
+        self.storage.folder.require_lease()
+        return self.storage.folder.usable_path()
+
+    @property
+    def address(self) -> Path | str | None:
+        return None if self.storage is None else self.storage.folder.address()
 
     @property
     def is_saved(self) -> bool:

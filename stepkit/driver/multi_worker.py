@@ -10,9 +10,12 @@ import tensorflow as tf
 
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.step.state.inventory import Inventory, Key, per_replica_keys, replica_parts
-from stepkit.store.checkpoint import FILES, Checkpoint, read_checkpoint
+from stepkit.store.checkpoint import Checkpoint, read_checkpoint
+from stepkit.store.commits import FILES
+from stepkit.store.manager import on_disk
+from stepkit.store.places.place import Place
 
-Saved = tuple[Path, Checkpoint]
+Saved = tuple[Place, Checkpoint]
 Parts = dict[Key, list[tf.Tensor]]
 
 
@@ -20,9 +23,9 @@ def checkpoint_from_chief(coordinator: Coordinator, saved: Saved | None) -> Save
     where = coordinator.from_chief("the checkpoint", saved and str(saved[0]))
     if where is None or coordinator.size == 1:
         return saved
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, on_disk(saved[0] if saved else Path(scratch)) as folder:
         for name in FILES:
-            content = coordinator.gather_bytes(name, Path(where, name).read_bytes() if coordinator.is_chief else b"")[0]
+            content = coordinator.gather_bytes(name, (folder / name).read_bytes() if coordinator.is_chief else b"")[0]
             if not coordinator.is_chief:
                 Path(scratch, name).write_bytes(content)
         return saved or (Path(where), read_checkpoint(Path(scratch)))

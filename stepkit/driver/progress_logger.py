@@ -8,6 +8,7 @@ from typing import Any
 from stepkit.base.epoch import Row, Values
 from stepkit.base.log import logger
 from stepkit.base.options import Options
+from stepkit.base.urls import without_secrets
 from stepkit.data.sources.nothing import NoDataPass
 from stepkit.distribute.devices import thread_count
 from stepkit.driver.hooks import metrics_of
@@ -32,7 +33,7 @@ class ProgressLogger:
         self._epoch_began = time.monotonic()
         self._rates = optimizer_values(runner.record)
 
-    def summary(self, metadata: dict[str, Any], why_this_plan: str | None, run_dir: Path | None) -> None:
+    def summary(self, metadata: dict[str, Any], why_this_plan: str | None, run_dir: Path | str | None) -> None:
         options = self._options
         totals = [(options.epochs, "epoch"), (options.steps, "step")]
         rows = [
@@ -42,7 +43,7 @@ class ProgressLogger:
             *((name, self._parameters(name)) for name in self._runner.record.members("models")),
             ("data", self._data()),
             ("until", " or ".join(text.counted(count, noun) for count, noun in totals if count is not None)),
-            ("folder", "none, so nothing is saved" if run_dir is None else str(run_dir)),
+            ("folder", "none, so nothing is saved" if run_dir is None else without_secrets(str(run_dir))),
         ]
         self._reporter.summary(rows)
 

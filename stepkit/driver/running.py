@@ -1,7 +1,7 @@
 """Opens all that a job holds, and runs it from its start to its ending."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import tensorflow as tf
 
@@ -25,7 +25,8 @@ from stepkit.driver.startup.start import Start
 from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
 from stepkit.report.run import Run, Status
-from stepkit.store.folder import glance_at_metadata
+from stepkit.store.metadata import glance_at_metadata
+from stepkit.store.places.file_systems import StoreError
 
 
 @contextmanager
@@ -55,7 +56,10 @@ def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, ver
 def _start_devices(
     options: Options, cluster: Cluster | None, patience: float
 ) -> tuple[tf.distribute.Strategy, Coordinator]:
-    recorded = {} if options.fresh else glance_at_metadata(options.run_dir)
+    recorded = {}
+    # A worker needs no keys, and the chief meets the fault again once it can tell the others.
+    with nullcontext() if cluster is None else suppress(StoreError):
+        recorded = {} if options.fresh else glance_at_metadata(options.run_dir)
     usual_threads = recorded_threads(recorded, cluster.index if cluster else 0)
     strategy = devices.start(options.devices, options.threads, usual_threads, cluster, patience)
     return strategy, Coordinator() if cluster is None else Workers(cluster, strategy, patience)
@@ -78,7 +82,7 @@ def run_job(job: Job, started: Start) -> Run:
     loop.progress_logger.ending(request, trained=has_work)
     if request is None:
         job.parts.listener.on_run_end()
-    return Run(loop.runner.record.step, job.run_dir, status, loop.history)
+    return Run(loop.runner.record.step, job.address, status, loop.history)
 
 
 def _begin(job: Job, started: Start) -> bool:
@@ -88,7 +92,7 @@ def _begin(job: Job, started: Start) -> bool:
         # A start with nothing to train only looks at the run, so its conditions are not those of the run.
         lacks_its_ending = job.storage.reopen_for_its_ending(progress, job.options)
     elif job.storage is not None:
-        job.storage.begin(started.metadata, job.parts.source)
+        job.storage.begin(started.metadata, job.parts.source, job.options)
     return job.coordinator.from_chief("the ending", lacks_its_ending)
 
 
@@ -103,7 +107,7 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
     job.reporter.show_earlier(history, kept_through)
     loop = Loop(job, started.runner, progress, history, started.startup_state)
-    loop.progress_logger.summary(started.metadata, started.why_this_plan, job.run_dir)
+    loop.progress_logger.summary(started.metadata, started.why_this_plan, job.address)
     for sentence in started.restored:
         logger.info(sentence)
     if progress.iteration and not progress.is_over(job.options):

@@ -7,7 +7,9 @@ from typing import Any
 
 from stepkit.base.epoch import Row
 from stepkit.base.errors import Diverged, RunFailed, StepkitError
+from stepkit.base.log import logger
 from stepkit.base.options import Options
+from stepkit.base.urls import is_url, without_secrets_of
 from stepkit.driver.progress import Progress
 from stepkit.report.run import Status
 from stepkit.store.checkpoint import Checkpoint
@@ -15,7 +17,10 @@ from stepkit.store.files import vacant_name, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder
 from stepkit.store.history import read_history, write_history
 from stepkit.store.manager import CheckpointManager
+from stepkit.store.places.lease import LeaseLost
+from stepkit.store.places.place import Place, place_of
 from stepkit.store.saver import Saver
+from stepkit.store.uploading.remote_folder import RemoteRunFolder, Unsent
 
 
 class Storage:
@@ -26,10 +31,10 @@ class Storage:
         self.has_begun = False
         self._keep = keep
 
-    def last_checkpoint(self) -> tuple[Path, Checkpoint] | None:
+    def last_checkpoint(self) -> tuple[Place, Checkpoint] | None:
         if not self.folder.metadata:
             return None
-        manager = CheckpointManager(self.folder.usable_path() / "checkpoints")
+        manager = CheckpointManager(self.folder.checkpoints(), self.folder.fence_store)
         with writing_to(self.path):
             manager.tidy()
         found = manager.newest(move_damaged=True)
@@ -39,8 +44,10 @@ class Storage:
             )
         return found
 
-    def begin(self, metadata: dict[str, Any], source: Path | None) -> None:
-        code = source and source.read_bytes()  # It may lie in the folder that is about to be moved aside.
+    def begin(self, metadata: dict[str, Any], source: Path | None, options: Options) -> None:
+        code = source and _without_keys(
+            source.read_bytes(), options
+        )  # It may lie in the folder that is about to be moved aside.
         self.folder.claim()
         recipe = metadata["recipe"] or self.folder.metadata.get("recipe")
         self.folder.note(**{**metadata, "recipe": recipe}, keep=self._keep, status="running")
@@ -62,7 +69,7 @@ class Storage:
 
     def history_through(self, epochs: int) -> list[Row]:
         """Drops the rows of later epochs, which are to be done again."""
-        rows = read_history(self.folder.usable_path(), epochs)
+        rows = read_history(self.folder, epochs)
         write_history(self.folder, rows)
         return rows
 
@@ -83,6 +90,15 @@ class Storage:
         self.saver.wait()
         if self.has_begun or (reached_its_total and self.folder.metadata["status"] in ("running", "failed")):
             self.folder.note(status=status)
+        self.folder.flush()  # Before anything says that it is saved.
+
+
+def _without_keys(code: bytes, options: Options) -> bytes:
+    """A recipe's options may hold a URL with a login."""
+    text = code.decode(errors="surrogateescape")
+    for url in filter(is_url, (options.run_dir, options.init_from)):
+        text = without_secrets_of(str(url), text)
+    return text.encode(errors="surrogateescape")
 
 
 def _keep_older_recipe(copy: Path, code: bytes) -> None:
@@ -95,21 +111,35 @@ def open_storage(options: Options, *, keep_is_given: bool) -> Iterator[Storage |
     if options.run_dir is None:
         yield None
         return
-    folder = RunFolder(options.run_dir, fresh=options.fresh)
+    place, fresh = place_of(options.run_dir), options.fresh
+    folder = RunFolder(place, fresh=fresh) if isinstance(place, Path) else RemoteRunFolder(place, fresh=fresh)
     # Leaving a flag out must not delete checkpoints.
     storage = Storage(folder, options.keep if keep_is_given else max(options.keep, folder.metadata.get("keep", 0)))
     try:
         yield storage
         storage.saver.close()
+        folder.flush()
     except BaseException as error:
         with suppress(RunFailed):  # The first error is the one to tell.
             storage.saver.close()
         with suppress(RunFailed):
-            if storage.has_begun:
+            if storage.has_begun and not isinstance(error, Unsent):
                 storage.folder.note(status=_status_after(error))
+        if storage.has_begun:
+            _flush_after(error, folder)
         raise
     finally:
         storage.folder.release()
+
+
+def _flush_after(error: BaseException, folder: RunFolder) -> None:
+    if isinstance(error, LeaseLost | Unsent):
+        return
+    with suppress(RunFailed):  # The log may be what fails.
+        try:
+            folder.flush(patient=not isinstance(error, KeyboardInterrupt))
+        except RunFailed as failure:
+            logger.warning(str(failure))
 
 
 def _status_after(error: BaseException) -> str:

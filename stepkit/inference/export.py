@@ -1,11 +1,9 @@
 """Writes a step's models, with their averaged or their raw weights, as files that need no stepkit."""
 
-import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -20,6 +18,7 @@ from stepkit.report.records import file_name
 from stepkit.step.record import record_of
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Inventory
+from stepkit.store.places.place import Place, is_taken
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 _KERAS_REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError, tf.errors.InvalidArgumentError)
@@ -30,8 +29,8 @@ class _NotExportable(Exception):
 
 
 def export(
-    step: Any, folder: Path, *, as_saved_model: bool, raw: bool = False, inputs: Sequence[str] = ()
-) -> Iterator[Path]:
+    step: Any, folder: Place, *, as_saved_model: bool, raw: bool = False, inputs: Sequence[str] = ()
+) -> Iterator[Place]:
     """Yields each as it is written. A file in the way stops all; a model that fails does not hold up the others."""
     record, failures = record_of(step), []
     if not (models := record.members("models")):
@@ -40,7 +39,7 @@ def export(
         models = {name: each for name, each in models.items() if isinstance(each, keras.Model)}
     targets = {name: target_of(name, folder, as_saved_model) for name, each in models.items() if _is_built(each)}
     for target in targets.values():
-        if as_saved_model and os.path.lexists(target):
+        if as_saved_model and is_taken(target):
             raise StepkitError(f"{target} exists. Move it away, or choose another --out.")
         require_free(target, inputs)
     with nullcontext() if raw else averaged_weights(Inventory(record)):
@@ -61,7 +60,7 @@ def export(
         raise StepkitError(" ".join(failures))
 
 
-def target_of(name: str, folder: Path, as_saved_model: bool) -> Path:
+def target_of(name: str, folder: Place, as_saved_model: bool) -> Place:
     return folder / (file_name(name) + ("" if as_saved_model else ".keras"))
 
 
@@ -78,7 +77,7 @@ def _is_built(model: Any) -> bool:
     return isinstance(model, keras.Layer) and model.built
 
 
-def _write(layer: keras.Layer, target: Path, as_saved_model: bool) -> None:
+def _write(layer: keras.Layer, target: Place, as_saved_model: bool) -> None:
     with staged(target) as aside, warnings.catch_warnings(action="ignore"):
         try:
             model = _as_model(layer)

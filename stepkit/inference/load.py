@@ -1,7 +1,7 @@
 """Rebuilds the step of a stored run from its recipe and a checkpoint, without its data."""
 
 import dataclasses
-import os
+import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,8 +24,10 @@ from stepkit.step.state.averaging import assign_averages
 from stepkit.step.state.inventory import Inventory
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.config import with_recorded
-from stepkit.store.folder import RECIPE_COPY, glance_at_metadata, is_run, read_metadata
+from stepkit.store.folder import RECIPE_COPY
 from stepkit.store.manager import CheckpointManager, find_checkpoint, read_whole
+from stepkit.store.metadata import glance_at, is_run, read_metadata, run_holding
+from stepkit.store.places.place import Place, lasting_copy, names_in, place_of
 from stepkit.store.restoring.restore import Restore
 from stepkit.training.train import resolve
 
@@ -51,7 +53,7 @@ def load(
     It builds in the current strategy's scope, and leaves the global seeds alone.
 
     Args:
-        run: The folder of a run, or of one checkpoint.
+        run: The folder or URL of a run, or of one checkpoint.
         which: `last`, or `best` for a run that was trained with the option `best`.
         recipe: The recipe to build the step from, as is needed for a run that was started from Python. Without it
             the run's recipe file is imported, which runs its code. Either way the config is the checkpoint's.
@@ -77,9 +79,9 @@ def load(
 
 
 def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) -> Loaded:
-    where, checkpoint = _choose(Path(run).expanduser(), which)
+    where, checkpoint = _choose(place_of(run), which)
     progress, settings = from_saved(Progress, checkpoint.progress), from_saved(BuildSettings, checkpoint.progress)
-    run_dir = _run_holding(where)
+    run_dir = run_holding(where)
     with computing_with(settings.precision):
         recipe = recipe or _recipe_of(run_dir, settings.recipe_sha256, run)
         recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, settings.config))
@@ -94,11 +96,11 @@ def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) 
         )
         epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
         build_and_restore(runner, restore, python_side_in(checkpoint), epoch, epoch_has_begun=True)
-    options = glance_at_metadata(run_dir).get("options", {})
+    options = glance_at(run_dir).get("options", {})
     return Loaded(runner, recipe, settings.seed, progress.iteration, options.get("eval_steps"))
 
 
-def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
+def _choose(path: Place, which: str) -> tuple[Place, Checkpoint]:
     if which not in ("last", "best"):
         raise StepkitError(f"which is {which!r}. Give 'last' or 'best', or the folder of one checkpoint as the run.")
     where, checkpoint = find_checkpoint(path)
@@ -112,21 +114,17 @@ def _choose(path: Path, which: str) -> tuple[Path, Checkpoint]:
     return best, checkpoint if best == where else read_whole(best)
 
 
-def _run_holding(checkpoint: Path) -> Path:
-    """The path as it was given comes first, since `checkpoints` or the checkpoint may be a link to another disk."""
-    as_given = Path(os.path.abspath(checkpoint)).parent.parent  # noqa: PTH100
-    return as_given if is_run(as_given) else checkpoint.resolve().parent.parent
-
-
-def _recipe_of(run_dir: Path, digest: str | None, asked: str | Path) -> Recipe:
+def _recipe_of(run_dir: Place, digest: str | None, asked: str | Path) -> Recipe:
     """The code that wrote the checkpoint. The original comes first, since it can find the files beside it."""
     recorded = read_metadata(run_dir)["recipe"] if is_run(run_dir) else None
     copy = run_dir / RECIPE_COPY
     if recorded is None or not copy.is_file():
         raise StepkitError(f"{asked} holds no recipe file, as when it was started from Python. Pass recipe= to load.")
     original = Path(recorded["path"])
-    versions = (each for each in (original, copy, *run_dir.glob(f"{copy.stem}.old*.py")) if each.is_file())
-    return import_recipe(next((each for each in versions if source_digest(each) == digest), copy), original.parent)
+    older = (run_dir / name for name in names_in(run_dir) if fnmatch.fnmatch(name, "recipe.old*.py"))
+    versions = (lasting_copy(each) for each in (original, copy, *older) if each.is_file())
+    source = next((each for each in versions if source_digest(each) == digest), None)
+    return import_recipe(source or lasting_copy(copy), original.parent)
 
 
 def _runner(parts: Parts, settings: BuildSettings, state: RunnerState) -> StepRunner:

@@ -8,13 +8,15 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError
 from stepkit.store.config import as_json
 from stepkit.store.files import flush_to_disk, writing_to
+from stepkit.store.places.place import Place, files_in, is_taken
+from stepkit.store.places.remote import Remote
 
 _FIX = "Move it away, or choose another --out."
 
@@ -24,8 +26,13 @@ def paths_in(config: Any) -> list[str]:
     return [os.path.expanduser(each) for each in _strings_in(as_json(config)) if "\0" not in each]  # noqa: PTH111
 
 
-def require_free(target: Path, inputs: Iterable[str]) -> None:
+def require_free(target: Place, inputs: Iterable[str]) -> None:
     """Refuses a place where writing would destroy something, or cannot succeed."""
+    if isinstance(target, Remote):
+        target.require_bucket()
+        if is_taken(target) and not _is_earlier_upload(target):
+            raise _in_the_way(target)
+        return
     blocker = next((each for each in target.parents if os.path.lexists(each)), None)
     if blocker is not None and not os.path.isdir(blocker):  # noqa: PTH112 (Path's raises where it may not look.)
         raise StepkitError(f"{blocker} is no folder, so it cannot hold {target.name}. {_FIX}")
@@ -34,12 +41,26 @@ def require_free(target: Path, inputs: Iterable[str]) -> None:
     if os.path.realpath(target) in map(os.path.realpath, inputs):
         raise StepkitError(f"{target} is an input of this run, so it is not replaced. Choose another --out.")
     if not _is_earlier_output(target):
-        raise StepkitError(f"{target} exists, and is not known as an unchanged output of predict or export. {_FIX}")
+        raise _in_the_way(target)
+
+
+def staged(target: Place) -> AbstractContextManager[Path]:
+    """Where to write a file or a folder, which then takes the place of `target` whole. A link stays a link."""
+    return _staged_on_disk(target) if isinstance(target, Path) else _staged_for_upload(target)
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Where to write a file or a folder, which then takes the place of `target` whole. A link stays a link."""
+def _staged_for_upload(target: Remote) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="stepkit-") as scratch:
+        with _staged_on_disk(Path(scratch, target.name)) as aside:
+            yield aside
+        # A SavedModel is known by that file, so it counts only once it is whole.
+        for name in sorted(files_in(Path(scratch)), key=lambda name: (name.endswith("saved_model.pb"), name)):
+            (target.parent / name).upload(Path(scratch, name))
+
+
+@contextmanager
+def _staged_on_disk(target: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(target))
     with writing_to(target.parent):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -64,6 +85,18 @@ def _mark(file: Path) -> None:
         return
     with zipfile.ZipFile(file, "a") as archive:
         archive.comment = _archive_digest(archive)
+
+
+def _in_the_way(target: Place) -> StepkitError:
+    return StepkitError(f"{target} exists, and is not known as an unchanged output of predict or export. {_FIX}")
+
+
+def _is_earlier_upload(target: Remote) -> bool:
+    with tempfile.TemporaryDirectory(prefix="stepkit-") as scratch:
+        for file in (here := Path(scratch, target.name), _note_beside(here)):
+            if (target.parent / file.name).is_file():
+                (target.parent / file.name).download(file)
+        return _is_earlier_output(here)
 
 
 def _is_earlier_output(target: Path) -> bool:

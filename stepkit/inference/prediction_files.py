@@ -14,12 +14,12 @@ Named = dict[str, np.ndarray]
 Writer = Callable[[Path, Named, list[str]], None]
 
 
-def writer_for(out: Path) -> Writer:
+def writer_for(suffix: str) -> Writer:
     """The writer takes a path, the arrays, and the name of each row's input file if there are such."""
     writers = {".npz": _write_npz, ".zip": _write_npz, "": _write_npz, ".npy": _write_npy, ".csv": _write_csv}
-    if (writer := writers.get(out.suffix.lower())) is None:
+    if (writer := writers.get(suffix.lower())) is None:
         raise StepkitError(
-            f"Predictions cannot be written as {out.suffix}. End --out with .npz, .npy or .csv, or for a folder with /."
+            f"Predictions cannot be written as {suffix}. End --out with .npz, .npy or .csv, or for a folder with /."
         )
     return writer
 

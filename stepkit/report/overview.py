@@ -1,28 +1,30 @@
 """What a run's folder says of it, read without TensorFlow and without running any of its code."""
 
+import itertools
 import math
-from pathlib import Path
 from typing import Any
 
 from stepkit.base.epoch import ROW_KEYS, Row
 from stepkit.base.errors import StepkitError, listing
 from stepkit.store.best import Best
-from stepkit.store.folder import is_run, read_metadata
+from stepkit.store.commits import CHECKPOINTS, Commits
 from stepkit.store.history import stored_rows
 from stepkit.store.lock import is_in_use
+from stepkit.store.metadata import is_run, read_metadata
+from stepkit.store.places.place import Place, names_in, require_present
 
 Overview = dict[str, Any]
 _METADATA = ("config", "options", "devices", "plan", "threads", "precision", "versions")
 _NOT_COMPARED = ("run_dir", "fresh", "allow_changes")
 
 
-def overview_of(path: Path) -> Overview:
+def overview_of(path: Place) -> Overview:
     if not is_run(path):
-        inside = [str(each) for each in path.glob("*") if is_run(each)]
-        hint = f"These inside it are: {listing(inside[:10])}." if inside else "Give the folder that holds its run.json."
-        raise StepkitError(f"{path} {'is not a stepkit run' if path.exists() else 'does not exist'}. {hint}")
+        require_present(path, hint := "Give the folder that holds its run.json.")
+        if inside := list(itertools.islice(filter(is_run, (path / name for name in names_in(path))), 10)):
+            hint = f"These inside it are: {listing(map(str, inside))}."
+        raise StepkitError(f"{path} is not a stepkit run. {hint}")
     metadata, history = read_metadata(path), stored_rows(path)
-    saved = (each.parent.name for each in path.glob("checkpoints/*/manifest.json"))
     is_dead = metadata["status"] == "running" and not is_in_use(path)
     names = dict.fromkeys(name for row in history for name in row if name not in ROW_KEYS)
     return {
@@ -30,7 +32,7 @@ def overview_of(path: Path) -> Overview:
         "status": "killed" if is_dead else metadata["status"],
         **{name: metadata.get(name) for name in _METADATA},
         "epochs": history[-1]["epoch"] if history else 0,
-        "checkpoints": sorted(int(name) for name in saved if name.isdecimal()),
+        "checkpoints": Commits(path / CHECKPOINTS).whole(),
         "best": _best(metadata["options"].get("best"), history),
         "metrics": {name: _extremes(name, history) for name in names},
         "history": [{name: value if math.isfinite(value) else None for name, value in row.items()} for row in history],

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from stepkit.base.epoch import Logger, Row, Values
 from stepkit.base.errors import RunFailed
 from stepkit.base.log import sending_messages_to
+from stepkit.base.urls import without_secrets
 from stepkit.report import text
 from stepkit.report.display import Activity, PlainDisplay, QuietDisplay, SilentDisplay
 from stepkit.report.grids import Grid
@@ -86,6 +87,7 @@ class Reporter(logging.Handler):
             self._log(f"Warning: {message}")
 
     def _log(self, line: str) -> None:
+        line = without_secrets(line)
         if self.records is not None:
             self.records.log(stamped(line))
         elif self._early_lines is not None:

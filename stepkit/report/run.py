@@ -1,13 +1,16 @@
 """What `train` returns."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from stepkit.base.epoch import Row
+from stepkit.base.errors import StepkitError
+from stepkit.base.urls import without_secrets
 from stepkit.report.html import markup
 from stepkit.report.html.curves import Curves
-from stepkit.store.folder import glance_at_metadata
+from stepkit.store.metadata import glance_at_metadata
 
 Status = Literal["finished", "stopped", "paused", "interrupted"]
 
@@ -18,7 +21,7 @@ class Run:
 
     Attributes:
         step: The trained step, with its models and optimizers.
-        dir: The run's folder, or None if it had no `run_dir`.
+        dir: The run's folder or URL, or None if it had no `run_dir`.
         status: `finished` (a total was reached), `stopped` (early and for good, by a hook or by patience), `paused`
             (by SIGTERM, SIGHUP, SIGUSR1 or `max_time`) or `interrupted` (by Ctrl-C). The last two can be continued.
         history: One dict for each finished epoch: "epoch", "iteration", then the metrics.
@@ -30,15 +33,17 @@ class Run:
     """
 
     step: Any
-    dir: Path | None
+    dir: Path | str | None
     status: Status
     history: list[Row] = field(repr=False)
 
     def _repr_html_(self) -> str:
-        metadata = glance_at_metadata(self.dir)
+        metadata = {}
+        with suppress(StepkitError):
+            metadata = glance_at_metadata(self.dir)
         facts: list[tuple[str, str]] = [("status", self.status)]
         facts += [("epochs", f"{row['epoch']:,}, to step {row['iteration']:,}") for row in self.history[-1:]]
         facts += [(name, str(metadata[name])) for name in ("devices", "plan", "precision") if name in metadata]
-        facts += [("folder", "none" if self.dir is None else str(self.dir))]
+        facts += [("folder", "none" if self.dir is None else without_secrets(str(self.dir)))]
         title = markup.block(markup.span(type(self.step).__name__, markup.BOLD))
         return markup.page(title, markup.facts(facts), Curves(self.history).html())

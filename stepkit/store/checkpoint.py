@@ -16,12 +16,10 @@ import tensorflow as tf
 from stepkit.step.state.inventory import Key, Owner
 from stepkit.step.state.outside_state import Tables
 from stepkit.store import python_values
+from stepkit.store.commits import FILES, MANIFEST
 from stepkit.store.files import flush_to_disk
-from stepkit.store.folder import FORMAT, check_format
 from stepkit.store.layouts import Layout
-
-MANIFEST = "manifest.json"
-FILES = (MANIFEST, "state.index", "state.data-00000-of-00001")
+from stepkit.store.metadata import FORMAT, check_format
 
 _PREFIX = "state"
 

@@ -34,10 +34,13 @@ _OTHER_FIX = "Check that the disk is sound and still mounted, or choose another 
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file's content, or the names in a folder."""
+    """A file's content, or the names in a folder, unless the mount has no such thing."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
@@ -63,7 +66,7 @@ def vacant_name(folder: Path, stem: str, suffix: str = "") -> Path:
 
 
 @contextmanager
-def writing_to(folder: Path, afterwards: str = "") -> Iterator[None]:
+def writing_to(folder: object, afterwards: str = "") -> Iterator[None]:
     """Turns a failed write into its cause and its fix. `afterwards` is a sentence to end with."""
     try:
         yield

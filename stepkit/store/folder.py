@@ -1,22 +1,25 @@
-"""A run's folder: who owns it, where it is, and `run.json`."""
+"""A run's folder: who owns it, where it is, and the way in which it is written."""
 
-import json
+import itertools
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.store.commits import CHECKPOINTS
 from stepkit.store.files import PARTIAL, replace_file, vacant_name, writing_to
 from stepkit.store.lock import LOCK, FolderLock
+from stepkit.store.metadata import FORMAT, METADATA, as_stored, glance_at, is_run, read_metadata
+from stepkit.store.places.holders import LEASE
+from stepkit.store.places.place import Place, is_taken, move_folder, names_in, vacant_beside
 
-FORMAT = 2
 RECIPE_COPY = "recipe.py"
 
-_METADATA = "run.json"
+_LAST_FORMAT_WITHOUT_LEASES = 2
 _AFTER_A_FAILURE = "Earlier checkpoints are untouched, and the run continues from them when it is started again."
 
 
@@ -27,22 +30,24 @@ class RunFolder:
     """
 
     def __init__(self, path: str | Path, *, fresh: bool) -> None:
-        self.path = Path(path).expanduser()  # As it was given, for messages.
+        path = Path(path)
+        self.path: Place = path  # As it was given, for messages.
         self.metadata: dict[str, Any] = {}  # What run.json holds: empty for a new run.
         self.essentials: dict[str, bytes] = {}  # The files that a run needs beside a checkpoint.
         self.was_rescued = False
-        self._home = Path(os.path.realpath(self.path))
+        self._home = Path(os.path.realpath(path))
+        self._given = path
         self._lock: FolderLock | None = None
         self._turn = threading.RLock()  # Checkpoints are written by another thread.
         self._moves_aside = False
         with writing_to(self.path):
             if not is_run(self._home):
-                self._require_vacant()
+                require_vacant(self._home, self.path)
                 return
             self._take_lock(self._home)
         self._moves_aside = fresh
         try:
-            self.metadata = {} if fresh else read_metadata(self.path)
+            self.metadata = {} if fresh else read_metadata(path)
         except StepkitError:
             self.release()
             raise
@@ -55,14 +60,43 @@ class RunFolder:
         """The absolute path, or None if the folder was removed or emptied."""
         with self._turn, writing_to(self.path):
             here = self._home if self._lock is None else self._lock.folder()
-            return None if here is None or (self.metadata and not (here / _METADATA).exists()) else here
+            return None if here is None or (self.metadata and not (here / METADATA).exists()) else here
 
     def usable_path(self) -> Path:
         """The path as it was given, for as long as that leads to the folder."""
         here = self.location() or self._home
         with suppress(FileNotFoundError):  # The current directory may be gone.
-            return self.path if Path(os.path.realpath(self.path)) == here else here
+            return self._given if Path(os.path.realpath(self._given)) == here else here
         return here
+
+    def address(self) -> Path | str:
+        """What opens the run again."""
+        return self.usable_path()
+
+    def checkpoints(self) -> Place:
+        return self.usable_path() / CHECKPOINTS
+
+    def require_lease(self) -> None:
+        """Cheap while the lease is being renewed."""
+        if self._lock is not None:
+            with writing_to(self.path, _AFTER_A_FAILURE):
+                self._lock.lease.require()
+
+    def fence(self) -> None:
+        """Before a change to the checkpoints in this folder."""
+        if self._lock is not None:
+            self._lock.lease.require(asking=True)
+
+    def fence_store(self) -> None:
+        """Before a change to `checkpoints()`."""
+        self.fence()
+
+    def saving(self, iteration: int, best: int | None, keep: int) -> AbstractContextManager[None]:
+        """Around the writing of a checkpoint."""
+        return nullcontext()
+
+    def flush(self, *, patient: bool = True) -> None:
+        """Returns once all that was written is where the run lies."""
 
     def claim(self) -> None:
         with writing_to(self.path):
@@ -71,13 +105,14 @@ class RunFolder:
             if self._lock is None:
                 self._home.mkdir(parents=True, exist_ok=True)
                 self._take_lock(self._home)
-                self._require_vacant()  # Another process may have come and gone meanwhile.
+                require_vacant(self._home, self.path)  # Another process may have come and gone meanwhile.
 
     def write(self, action: Callable[[Path], object], part: str = "", *, rescuing: bool = False) -> None:
         """Calls `action` with the path of `part`. If the folder was removed, only `rescuing` writes, in a new one."""
         with writing_to(self.path / part, _AFTER_A_FAILURE):
             while here := self._rescued() if rescuing else self.location():
                 try:
+                    self.require_lease()
                     action(here / part)
                 except Exception:
                     if self.location() == here:  # Or else it moved during the write.
@@ -94,13 +129,13 @@ class RunFolder:
     def note(self, **metadata: Any) -> None:
         with self._turn:
             metadata = {"format": FORMAT, **self.metadata, **metadata}
-            self.put(_METADATA, json.dumps(metadata, indent=2, allow_nan=False).encode() + b"\n")
+            self.put(METADATA, as_stored(metadata))
             self.metadata = metadata
 
     def release(self) -> None:
         if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+            lock, self._lock = self._lock, None
+            lock.release()
 
     def _rescued(self) -> Path:
         """Never under the old name, which another run may have by now."""
@@ -116,58 +151,31 @@ class RunFolder:
             return here
 
     def _take_lock(self, folder: Path) -> None:
-        try:
-            lock = FolderLock(folder)
-        except TimeoutError:
-            raise StepkitError(
-                f"{self.path} is in use by another process. Let that one end, or choose another --run-dir."
-            ) from None
-        self.release()
-        self._lock = lock
-
-    def _require_vacant(self) -> None:
-        if self._home.is_file():
-            raise StepkitError(f"{self.path} is a file. Give --run-dir a new or an empty folder.")
-        ours = {LOCK, _METADATA + PARTIAL, "lost+found"}  # The last stands in any newly mounted volume.
-        if self._home.is_dir() and (others := {each.name for each in self._home.iterdir()} - ours):
-            raise StepkitError(
-                f"{self.path} is not empty (it holds {min(others)}) and is not a stepkit run. "
-                "Give --run-dir a new or an empty folder."
-            )
+        has_leases = glance_at(folder).get("format", 0) > _LAST_FORMAT_WITHOUT_LEASES
+        before, self._lock = self._lock, FolderLock(folder, self.path, has_leases=has_leases)
+        if before is not None:
+            before.release()
 
     def _move_aside(self) -> None:
-        aside = self._home.rename(vacant_name(self._home.parent, f"{self._home.name}.old"))
-        self.release()
-        logger.info(f"Moved the old run to {aside}.")
+        self.fence()
+        move_run_aside(self._home)
+        if self.location() != self._home:
+            RunFolder.release(self)
+        self._moves_aside = False
 
 
-def is_run(path: Path) -> bool:
-    """Other tools write a run.json too, and ours may be damaged."""
-    metadata = path / _METADATA
-    return metadata.is_file() and ((path / LOCK).exists() or b'"stepkit"' in metadata.read_bytes())
+def move_run_aside(run: Place) -> None:
+    aside = vacant_beside(run, (f"{run.name}.old{number}" for number in itertools.count(1)))
+    move_folder(run, aside, stays=lambda name: name == LOCK or name.startswith(f"{LEASE}/"))
+    logger.info(f"Moved the old run to {aside}.")
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
-    try:
-        metadata = json.loads((path / _METADATA).read_bytes())
-        check_format(metadata["format"], path)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+def require_vacant(folder: Place, name: object) -> None:
+    if folder.is_file():
+        raise StepkitError(f"{name} is a file. Give --run-dir a new or an empty folder.")
+    ours = {LOCK, LEASE, METADATA + PARTIAL, "lost+found"}  # The last stands in any newly mounted volume.
+    # Some stores go on listing a folder that has lost its last file.
+    if other := next((each for each in sorted(set(names_in(folder)) - ours) if is_taken(folder / each)), None):
         raise StepkitError(
-            f"{path / _METADATA} cannot be read ({error}). Put a copy of it back, or start a new run from its weights "
-            f"with --init-from {path / 'checkpoints'} and another --run-dir."
-        ) from None
-    return metadata
-
-
-def glance_at_metadata(path: str | Path | None) -> dict[str, Any]:
-    """Without the lock, and empty if they cannot be read."""
-    with suppress(StepkitError):
-        return {} if path is None else read_metadata(Path(path).expanduser())
-    return {}
-
-
-def check_format(version: int, path: Path) -> None:
-    if version > FORMAT:
-        raise StepkitError(
-            f"{path} has format {version}, from a later stepkit; this one reads up to format {FORMAT}. Upgrade stepkit."
+            f"{name} is not empty (it holds {other}) and is not a stepkit run. Give --run-dir a new or an empty folder."
         )

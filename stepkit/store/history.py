@@ -9,13 +9,14 @@ from stepkit.base.epoch import Row
 from stepkit.base.log import logger
 from stepkit.store.files import replace_file
 from stepkit.store.folder import RunFolder
+from stepkit.store.places.place import Place
 
 _NAME = "metrics.jsonl"
 
 
-def read_history(run_dir: Path, epochs: int) -> list[Row]:
+def read_history(folder: RunFolder, epochs: int) -> list[Row]:
     """The rows that a checkpoint after that many epochs has seen."""
-    path, rows = run_dir / _NAME, [row for row in stored_rows(run_dir) if row["epoch"] <= epochs]
+    path, rows = folder.path / _NAME, [row for row in stored_rows(folder.usable_path()) if row["epoch"] <= epochs]
     if len(rows) < epochs:
         logger.warning(
             f"{path} holds {len(rows)} of the {epochs} finished epochs. Training is not affected, but the history, "
@@ -24,9 +25,9 @@ def read_history(run_dir: Path, epochs: int) -> list[Row]:
     return rows
 
 
-def stored_rows(run_dir: Path) -> list[Row]:
+def stored_rows(run_dir: Place) -> list[Row]:
     path = run_dir / _NAME
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines = path.read_bytes().splitlines() if path.is_file() else []
     return list({row["epoch"]: row for row in map(_parse, lines) if row is not None}.values())
 
 

@@ -1,46 +1,32 @@
-"""A run's `checkpoints` folder. At no moment does it hold less than the last complete checkpoint."""
+"""Writes a run's checkpoints, and finds one that can be read, on a disk or at a URL."""
 
-import itertools
-import os
-import re
-from collections.abc import Container
-from contextlib import suppress
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
-from stepkit.store.checkpoint import FILES, MANIFEST, Checkpoint, Damaged, read_checkpoint, write_checkpoint
-from stepkit.store.files import PARTIAL, flush_to_disk, writing_to
-from stepkit.store.folder import is_run, read_metadata
+from stepkit.store.checkpoint import Checkpoint, Damaged, read_checkpoint, write_checkpoint
+from stepkit.store.commits import CHECKPOINTS, FILES, MANIFEST, Commits
+from stepkit.store.files import PARTIAL, writing_to
+from stepkit.store.metadata import is_run, read_metadata
+from stepkit.store.places.place import Place, names_in, require_present
 
-_REPLACED = ".replaced"
-_NAME = re.compile(r"\d{9,}")
 
-
-class CheckpointManager:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def folder_of(self, iteration: int) -> Path:
-        return self.path / f"{iteration:09d}"
-
-    def folders(self) -> list[Path]:
-        """Oldest first. One that holds only a user's own files is what rotation has left of a checkpoint."""
-        named = (each for each in self.path.glob("*") if _NAME.fullmatch(each.name) and each.is_dir())
-        ours = (each for each in named if any((each / name).exists() for name in FILES) or not any(each.iterdir()))
-        return sorted(ours, key=lambda each: int(each.name))
-
-    def newest(self, *, move_damaged: bool) -> tuple[Path, Checkpoint] | None:
+class CheckpointManager(Commits):
+    def newest(self, *, move_damaged: bool) -> tuple[Place, Checkpoint] | None:
         """The newest checkpoint that can be read, or None if there is none at all."""
-        damaged: dict[Path, Damaged] = {}
+        damaged: dict[Place, Damaged] = {}
         for folder in reversed(self.folders()):
             try:
-                checkpoint = read_checkpoint(folder)
+                checkpoint = _read(folder)
             except Damaged as error:
                 damaged[folder] = error
                 continue
             for each, why in damaged.items():
-                moved = f" It was moved to {self._move_aside(each).name}." if move_damaged else ""
+                moved = f" It was moved to {self.move_aside(each, 'damaged').name}." if move_damaged else ""
                 logger.warning(f"The checkpoint {each} is damaged: {why}.{moved} Using {folder.name} instead.")
             return folder, checkpoint
         if damaged:
@@ -52,69 +38,59 @@ class CheckpointManager:
         return None
 
     def add(self, checkpoint: Checkpoint, iteration: int) -> None:
-        folder = self.folder_of(iteration)
-        aside, replaced = (folder.with_suffix(suffix) for suffix in (PARTIAL, _REPLACED))
-        self.path.mkdir(exist_ok=True)
+        """On a disk."""
+        aside = Path(f"{self.folder_of(iteration)}{PARTIAL}")
+        aside.parent.mkdir(exist_ok=True)
         self.tidy()  # Whatever stands under those names may be a link.
         try:
             aside.mkdir()
             write_checkpoint(checkpoint, aside)
-            if os.path.lexists(folder):  # Saved before its epoch was evaluated, and now again after.
-                folder.rename(replaced)
-            aside.rename(folder)
-            flush_to_disk(self.path)
-        finally:
+            self.commit(aside, iteration)
+        except BaseException:
             self.tidy()
-
-    def rotate(self, keep: int, spare: Container[int | None]) -> None:
-        for folder in self.folders()[:-keep]:
-            if int(folder.name) not in spare:
-                _remove(folder)
-
-    def tidy(self) -> None:
-        """Clears away what an unfinished `add` has left."""
-        for each in list(self.path.glob("*.*")):
-            if not _NAME.fullmatch(each.stem):
-                continue
-            if each.suffix == _REPLACED and not os.path.lexists(each.with_suffix("")):
-                each.rename(each.with_suffix(""))
-            elif each.suffix in (PARTIAL, _REPLACED):
-                _remove(each)
-                if os.path.lexists(each):
-                    self._move_aside(each, "kept")
-
-    def _move_aside(self, folder: Path, label: str = "damaged") -> Path:
-        names = (folder.with_suffix(f".{label}{number or ''}") for number in itertools.count())
-        with writing_to(self.path):
-            return folder.rename(next(name for name in names if not os.path.lexists(name)))
+            raise
 
 
-def _remove(folder: Path) -> None:
-    """Only what stepkit and TensorFlow wrote: a user's file keeps its folder, and a link is the user's."""
-    if folder.is_symlink() or not folder.is_dir():
+@contextmanager
+def on_disk(checkpoint: Place) -> Iterator[Path]:
+    """One at a URL is downloaded: for the while, or for good into the working copy of its run, if it is sound."""
+    if isinstance(checkpoint, Path):
+        yield checkpoint
         return
-    for path in (*(folder / name for name in FILES), *folder.glob("state.*.tempstate*")):
-        path.unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()
+    with tempfile.TemporaryDirectory(prefix="stepkit-") as scratch:
+        folder = checkpoint.copy or Path(scratch)
+        try:
+            for name in FILES:
+                with writing_to(folder), suppress(FileNotFoundError):  # The reader names what is missing.
+                    if not (folder / name).exists():
+                        (checkpoint / name).download(folder / name)
+            yield folder
+        except Damaged:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
 
 
-def find_checkpoint(path: Path) -> tuple[Path, Checkpoint]:
+def find_checkpoint(path: Place) -> tuple[Place, Checkpoint]:
     """From a run, its `checkpoints` folder or one checkpoint. It changes nothing there."""
-    if not path.exists():
-        raise StepkitError(f"{path} does not exist. Give the folder of a run or of a checkpoint.")
-    if any((path / name).exists() for name in FILES[1:]) or ((path / MANIFEST).exists() and not is_run(path)):
+    require_present(path, "Give the folder of a run or of a checkpoint.")
+    names, is_a_run = set(names_in(path)), is_run(path)
+    if not names.isdisjoint(FILES[1:]) or (MANIFEST in names and not is_a_run):
         return path, read_whole(path)
-    if is_run(path):
+    if is_a_run:
         read_metadata(path)  # Refuses a later format.
-    found = CheckpointManager(path / "checkpoints" if is_run(path) else path).newest(move_damaged=False)
+    found = CheckpointManager(path / CHECKPOINTS if is_a_run else path).newest(move_damaged=False)
     if found is None:
         raise StepkitError(f"{path} holds no checkpoint. Give the folder of a run that has saved one.")
     return found
 
 
-def read_whole(folder: Path) -> Checkpoint:
+def read_whole(folder: Place) -> Checkpoint:
     try:
-        return read_checkpoint(folder)
+        return _read(folder)
     except Damaged as why:
         raise StepkitError(f"The checkpoint {folder} is damaged: {why}. Use another one.") from None
+
+
+def _read(folder: Place) -> Checkpoint:
+    with on_disk(folder) as here:
+        return read_checkpoint(here)

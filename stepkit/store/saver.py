@@ -8,9 +8,10 @@ from stepkit.distribute.replicas import replicas_holding
 from stepkit.step.state.inventory import Inventory, Key, per_replica_keys
 from stepkit.step.state.outside_state import read_contents, read_tables
 from stepkit.store.checkpoint import Checkpoint
-from stepkit.store.folder import FORMAT, RunFolder
+from stepkit.store.folder import RunFolder
 from stepkit.store.layouts import name_slots, saved_keys
 from stepkit.store.manager import CheckpointManager
+from stepkit.store.metadata import FORMAT
 from stepkit.store.staging import Staging
 
 
@@ -56,6 +57,7 @@ class Saver:
         self._working = self._thread.submit(self._write, checkpoint, progress["iteration"], progress["best_iteration"])
 
     def raise_failure(self) -> None:
+        self._folder.require_lease()
         if self._working is not None and self._working.done():
             self.wait()
 
@@ -72,10 +74,11 @@ class Saver:
         def add(path: Path) -> None:
             if self._folder.metadata.get("format", FORMAT) < FORMAT:
                 self._folder.note(format=FORMAT)  # First, so that no kill leaves run.json behind its checkpoints.
-            manager = CheckpointManager(path)
+            manager = CheckpointManager(path, self._folder.fence)
             manager.add(checkpoint, iteration)
             if not self._folder.metadata.get("has_saved"):
                 self._folder.note(has_saved=True)
             manager.rotate(self._keep, spare=(iteration, best))
 
-        self._folder.write(add, "checkpoints", rescuing=True)
+        with self._folder.saving(iteration, best, self._keep):
+            self._folder.write(add, "checkpoints", rescuing=True)

@@ -13,7 +13,8 @@ from stepkit.base.options import Options, override
 from stepkit.compat.global_rng import derive_seed
 from stepkit.distribute.devices import describe
 from stepkit.step.keras_model import ModelStep
-from stepkit.store.folder import glance_at_metadata
+from stepkit.store.metadata import glance_at_metadata
+from stepkit.store.places.place import place_of
 
 _PAUSED_IN = "_stepkit_paused_in"
 
@@ -65,7 +66,10 @@ def _leave_if_paused_elsewhere(model: keras.Model, options: Options) -> None:
 
 
 def _place(options: Options) -> str | None:
-    return None if options.run_dir is None else str(Path(options.run_dir).expanduser().resolve())
+    if options.run_dir is None:
+        return None
+    place = place_of(options.run_dir)
+    return str(place.resolve() if isinstance(place, Path) else place)
 
 
 def _new_seed(model: keras.Model) -> int:

@@ -304,7 +304,7 @@ class Clashing:
         (lambda: Options(best="loss"), "min:val_loss"),
         (lambda: Options(restore="a=b=c"), "encoder=backbone"),
         (lambda: Options(restore="a,,b"), "each once"),
-        (lambda: Options(run_dir="hdfs://host/run"), "local or mounted"),
+        (lambda: Options(run_dir="hdfs:/host/run"), "lost a slash"),
         (lambda: fit(Recorder, DATA, epoch=1), "Did you mean 'epochs'"),
         (lambda: fit(Recorder, DATA, patience=1), "Set best"),
         (lambda: fit(Recorder, DATA, devices="tpu"), "cpu:2"),

@@ -11,8 +11,8 @@ from processes import Command
 from steps import assert_same_run, assert_same_state, checkpoints, facts, stored_history
 
 import stepkit
-from stepkit.store.folder import FORMAT
 from stepkit.store.manager import find_checkpoint
+from stepkit.store.metadata import FORMAT
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -13,7 +13,8 @@ from steps import Line, assert_same_run, checkpoints, facts, fit, floats, stored
 import stepkit
 from stepkit import StepkitError
 from stepkit.store import manager
-from stepkit.store.checkpoint import FILES, Damaged, read_checkpoint
+from stepkit.store.checkpoint import Damaged, read_checkpoint
+from stepkit.store.commits import FILES
 
 DATA = [floats(1, 1)] * 3
 NEWEST = Path("run/checkpoints/000000006")

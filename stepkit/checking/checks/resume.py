@@ -108,7 +108,7 @@ def attributes_that_differ(first: dict[str, str], second: dict[str, str]) -> lis
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    return CheckpointManager(folder / "checkpoints").folders()
+    return [Path(str(each)) for each in CheckpointManager(folder / "checkpoints").folders()]
 
 
 def _differences(first: Path, second: Path) -> Iterator[Key]:

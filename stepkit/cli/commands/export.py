@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from tyro.conf import arg
@@ -12,14 +11,15 @@ from stepkit.base.limits import check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.cli.stored_runs import RunFlags, opened
+from stepkit.store.places.place import Place, place_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(RunFlags):
     """Write a run's models as files that need no stepkit."""
 
-    # gets one file or folder a model
-    out: Annotated[Path, arg(metavar="DIR")]
+    # a folder or URL, which gets one file or folder a model
+    out: Annotated[str, arg(metavar="DIR")]
     # a Keras file, or a SavedModel folder
     format: Annotated[str, arg(metavar="{keras,saved_model}")] = "keras"
     # write the trained weights, not the averages of use_ema
@@ -29,9 +29,9 @@ class Flags(RunFlags):
 def main(arguments: Sequence[str]) -> int:
     asked = parse_all(Flags, arguments, prog="stepkit export")
     check_path_length("RUN", asked.run)
-    folder, as_saved_model = asked.out.expanduser(), _is_saved_model(asked.format)
-    written: list[Path] = []
-    averaged: set[Path] = set()
+    folder, as_saved_model = place_of(asked.out), _is_saved_model(asked.format)
+    written: list[Place] = []
+    averaged: set[Place] = set()
     try:
         with opened(asked) as loaded:
             from stepkit.inference.export import averaged_models, export, target_of

@@ -12,6 +12,7 @@ from tyro.conf import arg
 from stepkit.base.errors import StepkitError
 from stepkit.cli import exits
 from stepkit.cli.stored_runs import DataFlags, config_with, data_of, opened, parse_for_run
+from stepkit.store.places.place import Place, place_of
 
 if TYPE_CHECKING:
     from stepkit.inference.load import Loaded
@@ -45,13 +46,13 @@ def main(arguments: Sequence[str]) -> int:
     return exits.DONE
 
 
-def _write_predictions(loaded: "Loaded", typed: str, flags: Sequence[str], steps: int | None) -> Path:
+def _write_predictions(loaded: "Loaded", typed: str, flags: Sequence[str], steps: int | None) -> Place:
     from stepkit.inference.outputs import paths_in, require_free, staged
     from stepkit.inference.prediction_files import by_name, writer_for
     from stepkit.inference.running import predict
 
-    out = Path(typed).expanduser() / (_DEFAULT_FILE if _names_folder(typed) else "")
-    write = writer_for(out)
+    out = place_of(typed) / (_DEFAULT_FILE if _names_folder(typed) else "")
+    write = writer_for(Path(out.name).suffix)
     inputs = paths_in(loaded.recipe.config) + paths_in(config_with(loaded, flags))
     require_free(out, inputs)  # Before the work, which may be long.
     data, names = data_of(loaded, "data" if loaded.recipe.eval_data is None else "eval_data", flags, needs_labels=False)
@@ -62,7 +63,7 @@ def _write_predictions(loaded: "Loaded", typed: str, flags: Sequence[str], steps
     return out
 
 
-def _write_pictures(loaded: "Loaded", typed: str) -> Iterator[Path]:
+def _write_pictures(loaded: "Loaded", typed: str) -> Iterator[Place]:
     from stepkit.inference.outputs import paths_in, require_free, staged
 
     pictures = _pictures(loaded.runner.samples(), typed)
@@ -74,19 +75,23 @@ def _write_pictures(loaded: "Loaded", typed: str) -> Iterator[Path]:
         yield path
 
 
-def _pictures(samples: Any, typed: str) -> dict[Path, bytes]:
+def _pictures(samples: Any, typed: str) -> dict[Place, bytes]:
     from stepkit.report.grids import grids_of
     from stepkit.report.records import file_name
 
-    out, grids = Path(typed).expanduser(), grids_of(samples)
-    suffix = "" if _names_folder(typed) else out.suffix.lower()
+    out, grids = place_of(typed), grids_of(samples)
+    file = Path(out.name)
+    suffix = "" if _names_folder(typed) else file.suffix.lower()
     if suffix == ".png":
-        stems = {name: out.stem if len(grids) == 1 else f"{out.stem}-{file_name(name)}" for name in grids}
-        return {out.with_stem(stems[name]): grid.png for name, grid in grids.items()}
+        stems = {name: file.stem if len(grids) == 1 else f"{file.stem}-{file_name(name)}" for name in grids}
+        return {out.parent / (stems[name] + file.suffix): grid.png for name, grid in grids.items()}
     if suffix in {*mimetypes.types_map, ".npz", ".npy", ".webp"}:
         raise StepkitError(f"Pictures cannot be written as {suffix}. End --out with .png, or for a folder with /.")
     return {out / f"{file_name(name)}.png": grid.png for name, grid in grids.items()}
 
 
 def _names_folder(typed: str) -> bool:
-    return typed.endswith("/") or os.path.isdir(Path(typed).expanduser())  # noqa: PTH112 (Path's may raise.)
+    if typed.endswith("/"):
+        return True
+    out = place_of(typed)
+    return os.path.isdir(out) if isinstance(out, Path) else bool(out.files())  # noqa: PTH112 (Path's may raise.)

@@ -4,7 +4,6 @@ import json
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -18,6 +17,7 @@ from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.report import text
 from stepkit.report.overview import Overview, flattened, overview_of, what_differs
+from stepkit.store.places.place import place_of
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 30
@@ -27,8 +27,8 @@ _CURVE_WIDTH = 30
 class Flags:
     """Show a run, or compare several."""
 
-    # the folders of runs
-    runs: Annotated[Positional[list[Path]], arg(metavar="RUN [RUN ...]", help_behavior_hint="")]
+    # the folders or URLs of runs
+    runs: Annotated[Positional[list[str]], arg(metavar="RUN [RUN ...]", help_behavior_hint="")]
     # print JSON, with the whole history
     json: Switch = False
 
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
         raise StepkitError("Name the folder of a run, or several: stepkit show RUN...")
     for each in asked.runs:
         check_path_length("RUN", each)
-    overviews = [overview_of(each.expanduser()) for each in asked.runs]
+    overviews = [overview_of(place_of(each)) for each in asked.runs]
     if asked.json:
         print(json.dumps({"runs": overviews, "differences": what_differs(overviews)}, indent=2))
         return exits.DONE

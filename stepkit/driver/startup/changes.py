@@ -13,10 +13,12 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.base.urls import is_url, without_secrets
 from stepkit.compat.numerics import precision
 from stepkit.distribute import devices
 from stepkit.driver.job import Job
 from stepkit.store.config import as_json, differences
+from stepkit.store.places.place import Place
 
 _DEFINING_OPTIONS = ("seed", "steps_per_epoch")
 _CONDITIONS = ("devices", "plan", "threads", "batch_norm", "precision", "deterministic", "fused_kernels", "versions")
@@ -29,7 +31,9 @@ def metadata_of(job: Job) -> dict[str, Any]:
     threads = job.coordinator.gather("threads", devices.thread_count())
     return {
         "config": as_json(job.parts.config),
-        "options": as_json(given),
+        "options": {
+            name: without_secrets(str(each)) if is_url(each) else each for name, each in as_json(given).items()
+        },
         "devices": device_names,
         "plan": options.plan,
         "threads": threads if len(set(threads)) > 1 else threads[0],
@@ -61,7 +65,7 @@ def source_digest(source: Path) -> str:
     return hashlib.sha256(b"\n".join(source.read_bytes().splitlines())).hexdigest()
 
 
-def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Path, *, allowed: bool) -> None:
+def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Place, *, allowed: bool) -> None:
     changed = list(differences(before["config"], now["config"]))
     for name in _DEFINING_OPTIONS:
         changed += differences(before["options"][name], now["options"][name], name)

@@ -1,7 +1,6 @@
 """Builds a step and restores it, in the order that an unbroken run would have gone through."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from keras.optimizers.schedules import LearningRateSchedule
@@ -16,6 +15,7 @@ from stepkit.optimize.learning_rates import fixed_rates, rate_sources
 from stepkit.step.state.inventory import Inventory, Owner, backing, snapshot
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.manager import find_checkpoint
+from stepkit.store.places.place import Place, lasting_copy, place_of
 from stepkit.store.restoring.keras_files import SUFFIXES, KerasFileRestore
 from stepkit.store.restoring.matching import names, source_of
 from stepkit.store.restoring.restore import Restore
@@ -32,7 +32,7 @@ class RestoreRecord:
 
 
 def restore_own(
-    runner: StepRunner, checkpoint: Checkpoint, where: Path, record: RestoreRecord, options: Options
+    runner: StepRunner, checkpoint: Checkpoint, where: Place, record: RestoreRecord, options: Options
 ) -> Restore:
     """The restore with which a run continues. It brings `record` up to date."""
     selection = parse_selection("all")
@@ -74,13 +74,13 @@ def restore_foreign(runner: StepRunner, options: Options) -> AnyRestore | None:
         if options.restore is not None and str(parse_selection(options.restore)) != "all":
             logger.warning("There is no checkpoint yet, so --restore has nothing to take. See --init-from.")
         return None
-    path, selection = Path(options.init_from).expanduser(), parse_selection(options.restore or "models")
+    path, selection = place_of(options.init_from), parse_selection(options.restore or "models")
     if path.is_file():
         if not path.name.endswith(SUFFIXES):
             raise StepkitError(
                 f"init_from is {path}. Give the folder of a run or a checkpoint, a .keras or a .weights.h5 file."
             )
-        return KerasFileRestore(path, runner.inventory, selection)
+        return KerasFileRestore(lasting_copy(path), runner.inventory, selection, where=str(path))
     where, checkpoint = find_checkpoint(path)
     first_rates = checkpoint.progress["configured_rates"]
     changed = {

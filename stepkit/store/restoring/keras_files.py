@@ -23,15 +23,15 @@ _FIX = "Build the model as it was saved, or choose another one with --restore NA
 class KerasFileRestore:
     """Works in stages, like `Restore`."""
 
-    def __init__(self, path: Path, inventory: Inventory, selection: Selection) -> None:
-        self.where = str(path)
+    def __init__(self, path: Path, inventory: Inventory, selection: Selection, *, where: str) -> None:
+        self.where = where
         self._path = path
         models = inventory.record.members("models")
         chosen = list(selection.names or ([] if selection.groups == {"optimizers"} else models))
         if len(chosen) != 1 or not isinstance(models.get(chosen[0]), keras.Model):
             held = [name for name, model in models.items() if isinstance(model, keras.Model)]
             raise StepkitError(
-                f"{path} holds the weights of one Keras model. Name the model that takes them with --restore. "
+                f"{where} holds the weights of one Keras model. Name the model that takes them with --restore. "
                 f"The step has: {listing(held)}."
             )
         self._name, self._model = chosen[0], models[chosen[0]]
@@ -46,7 +46,7 @@ class KerasFileRestore:
             self._model.load_weights(self._path)
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise StepkitError(
-                f"{self._path} cannot be read as the weights of '{self._name}': {error}. "
+                f"{self.where} cannot be read as the weights of '{self._name}': {error}. "
                 "Give a file from model.save or model.save_weights of Keras 3."
             ) from None
         self._is_loaded = True
@@ -57,7 +57,7 @@ class KerasFileRestore:
 
     def finish(self) -> set[Owner]:
         if not self._is_loaded:
-            raise StepkitError(f"'{self._name}' is not built, so it cannot take {self._path}. Build it in __init__.")
+            raise StepkitError(f"'{self._name}' is not built, so it cannot take {self.where}. Build it in __init__.")
         return {Owner("models", self._name)}
 
     def _take_tables(self) -> None:
@@ -71,7 +71,7 @@ class KerasFileRestore:
                 saved = read_tables(self._layers_of(keras.saving.load_model(self._path, compile=False)))
         if missing := [key for key in own if key not in saved]:
             raise StepkitError(
-                f"{missing[0]} is a vocabulary or a list of boundaries, which cannot be read from {self._path}. "
+                f"{missing[0]} is a vocabulary or a list of boundaries, which cannot be read from {self.where}. "
                 "If you know that it is the same, call load_weights in the step's __init__ instead."
             )
         write_tables(layers, saved)
@@ -90,7 +90,7 @@ class KerasFileRestore:
             if own.get(name) != saved.get(name):
                 ours, theirs = (f"of shape {each[name]}" if name in each else "absent" for each in (own, saved))
                 raise StepkitError(
-                    f"'{self._name}' does not fit {self._path}: its variable {name} is {ours}, "
+                    f"'{self._name}' does not fit {self.where}: its variable {name} is {ours}, "
                     f"and the saved one is {theirs}. {_FIX}"
                 )
 
