@@ -12,6 +12,7 @@ from stepkit.distribute.coordinator import Coordinator
 from stepkit.step.state.inventory import Inventory, Key, per_replica_keys, replica_parts
 from stepkit.store.checkpoint import Checkpoint, read_checkpoint
 from stepkit.store.commits import FILES
+from stepkit.store.folder import RunFolder
 from stepkit.store.manager import on_disk
 from stepkit.store.places.place import Place
 
@@ -29,6 +30,14 @@ def checkpoint_from_chief(coordinator: Coordinator, saved: Saved | None) -> Save
             if not coordinator.is_chief:
                 Path(scratch, name).write_bytes(content)
         return saved or (Path(where), read_checkpoint(Path(scratch)))
+
+
+def await_uploads(coordinator: Coordinator, folder: RunFolder | None) -> None:
+    """The chief keeps telling the others that it waits, so that they neither leave nor take it for stuck."""
+    if folder is not None:
+        folder.flush(meanwhile=lambda: coordinator.from_chief("the uploads", True))
+    while coordinator.from_chief("the uploads", False):
+        pass
 
 
 def parts_of_other_workers(coordinator: Coordinator, inventory: Inventory) -> Parts:

@@ -19,6 +19,7 @@ from stepkit.distribute.workers import Workers
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
+from stepkit.driver.multi_worker import await_uploads
 from stepkit.driver.startup.changes import recorded_threads
 from stepkit.driver.startup.same_job import name_job
 from stepkit.driver.startup.start import Start
@@ -79,6 +80,7 @@ def run_job(job: Job, started: Start) -> Run:
         job.storage.end(status, reached_its_total=0 not in (job.options.epochs, job.options.steps))
         if job.storage.folder.has_moved:
             logger.warning(job.storage.whereabouts())
+    await_uploads(job.coordinator, job.storage.folder if job.storage else None)  # Before anything says it is saved.
     loop.progress_logger.ending(request, trained=has_work)
     if request is None:
         job.parts.listener.on_run_end()

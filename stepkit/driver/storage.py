@@ -90,7 +90,6 @@ class Storage:
         self.saver.wait()
         if self.has_begun or (reached_its_total and self.folder.metadata["status"] in ("running", "failed")):
             self.folder.note(status=status)
-        self.folder.flush()  # Before anything says that it is saved.
 
 
 def _without_keys(code: bytes, options: Options) -> bytes:

@@ -95,7 +95,7 @@ class RunFolder:
         """Around the writing of a checkpoint."""
         return nullcontext()
 
-    def flush(self, *, patient: bool = True) -> None:
+    def flush(self, *, patient: bool = True, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Returns once all that was written is where the run lies."""
 
     def claim(self) -> None:

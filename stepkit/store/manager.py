@@ -40,6 +40,7 @@ class CheckpointManager(Commits):
     def add(self, checkpoint: Checkpoint, iteration: int) -> None:
         """On a disk."""
         aside = Path(f"{self.folder_of(iteration)}{PARTIAL}")
+        self._fence()
         aside.parent.mkdir(exist_ok=True)
         self.tidy()  # Whatever stands under those names may be a link.
         try:

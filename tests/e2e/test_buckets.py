@@ -16,6 +16,7 @@ from processes import RECIPES, Cluster, Command
 from s3 import BUCKET, Relay, environment_for, free_ports, require_server, serving
 from steps import checkpoints, ending, facts
 
+from stepkit.store.commits import FILES, Commits
 from stepkit.store.places.lease import LeaseLost
 from stepkit.store.places.place import create, place_of
 
@@ -155,6 +156,17 @@ def test_the_store_itself_refuses_a_second_creation_and_a_late_upload(server):
     assert file.read_bytes() == b"successor"
 
 
+def test_a_step_is_saved_twice_in_several_parts(server):
+    commits = Commits(place_of(f"s3://{BUCKET}/twice"))
+    for content in (b"first", b"second" * 18_000_000):
+        for name in FILES:
+            Path(name).write_bytes(content if name == FILES[-1] else content[:6])
+        commits.commit(Path(), 3)
+    assert sorted(commits.path.files()) == sorted(f"000000003/{name}" for name in FILES)
+    (commits.folder_of(3) / FILES[-1]).download(Path("back"))
+    assert Path("back").read_bytes() == content
+
+
 def test_a_store_that_cannot_be_asked_is_never_taken_for_an_empty_one(server, relay):
     job("asked", relay, "--epochs", 1).ends_with(0)
     before, url = server[1].find(BUCKET), f"s3://{BUCKET}/asked"
@@ -190,12 +202,14 @@ def test_the_other_commands_take_urls(server, relay):
     assert "Restored from s3://" in command(*TRAIN, "second", "--epochs", 0, "--init-from", url)
 
 
-def train_as_workers_beside_a_server():
-    """In a network of their own, where the server must be too."""
+def serve_the_workers():
+    """In their own network."""
     Path("server").mkdir()
     os.environ.update(environment_for(*free_ports(1)))
     with serving(Path("server").absolute()) as (port, client):
-        Path("port.partial").write_text(str(port))
+        relay = Relay(port)
+        relay.on_request = lambda line: not (line.startswith("PUT") and "12/state" in line and Path("down").exists())
+        Path("port.partial").write_text(json.dumps(relay.environment))
         Path("port.partial").rename("port")
         while not Path("done").exists():
             threading.Event().wait(0.1)
@@ -207,16 +221,21 @@ def test_workers_continue_from_the_bucket_and_only_the_chief_needs_keys():
     if not shutil.which("unshare") or not (cluster := Cluster()).is_up:
         pytest.skip("needs leave to make a network of its own")
     with closing(cluster):
-        host = cluster.worker(0, train_as_workers_beside_a_server)
+        host = cluster.worker(0, serve_the_workers)
         try:
             host.wait_until(Path("port").exists)
-            keys = environment_for(int(Path("port").read_text()))
+            keys = json.loads(Path("port").read_text()) | IMPATIENT
+            Path("down").touch()
             for run_dir, epochs in (("unbroken", 2), (f"s3://{BUCKET}/run", 1), (f"s3://{BUCKET}/run", 2)):
-                arguments = [*TRAIN, run_dir, "--epochs", epochs]
+                arguments = [*TRAIN, run_dir, "--epochs", epochs, "--peer-timeout", 10]
                 workers = [
                     cluster.worker(0, *arguments, **keys),
                     cluster.worker(1, *arguments, **keys | {"AWS_SECRET_ACCESS_KEY": "wrong"}),
                 ]
+                if epochs == 2 and run_dir != "unbroken":  # An outage at the end, for longer than peer_timeout.
+                    workers[0].wait_until(lambda chief=workers[0]: "Saves are delayed" in chief.output)
+                    threading.Event().wait(13)
+                    Path("down").unlink()
                 outputs = [each.ends_with(0) for each in workers]
         finally:
             Path("done").touch()

@@ -48,11 +48,16 @@ class Lease:
             time.sleep(0.05)
         threading.Thread(target=self._keep, name="stepkit-lease", daemon=True).start()
 
+    @property
+    def has_lapsed(self) -> bool:
+        """Well before any other job would think so."""
+        return now() - self._renewed_at > self._seconds / 2
+
     def require(self, *, asking: bool = False) -> None:
         """Before a write. It asks the store only if told to, or if renewals have lapsed, as in a frozen process."""
         if self._is_released.is_set():
             raise LeaseLost(f"This job has let go of {self._name}.")
-        if self.lost is None and now() - self._renewed_at > self._seconds / 2:
+        if self.lost is None and self.has_lapsed:
             self._renew()
         elif self.lost is None and asking:
             with self._turn:
@@ -108,7 +113,7 @@ class Lease:
             if not self._is_released.is_set() and (file := self._check()) is not None:
                 self._renewals += 1
                 overwrite(file, self._content())
-                if now() - self._renewed_at > self._seconds / 2:  # Another may have given up on it meanwhile.
+                if self.has_lapsed:  # Another may have given up on it meanwhile.
                     self._check()
                 self._renewed_at = began
 

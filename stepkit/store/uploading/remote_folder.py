@@ -6,6 +6,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
@@ -77,14 +78,14 @@ class RemoteRunFolder(RunFolder):
         assert self._uploader is not None
         return self._uploader.saving(iteration, best, keep)
 
-    def flush(self, *, patient: bool = True) -> None:
+    def flush(self, *, patient: bool = True, meanwhile: Callable[[], object] = lambda: None) -> None:
         if self._uploader is None or not self.metadata:
             return
         if self.has_moved:
             raise RunFailed(f"{self._work}, the working copy of {self.path}, was removed before all was uploaded.")
         try:
             self._is_unsent = True
-            self._uploader.flush(self._patience if patient else 0)
+            self._uploader.flush(self._patience if patient else 0, meanwhile)
             self._is_unsent = False
         except LeaseLost:
             self._is_unsent = False

@@ -44,6 +44,7 @@ class Uploader:
             self._unsent.add(iteration)
             self._best, self._keep = best, keep
         self.ask()
+        self._warn_of_silence()
 
     def ask(self) -> int:
         with self._changed:
@@ -51,22 +52,30 @@ class Uploader:
             self._changed.notify_all()
             return self._asked
 
-    def flush(self, patience: float) -> None:
+    def flush(self, patience: float, meanwhile: Callable[[], object]) -> None:
         """Waits for as long as uploads take, but only for `patience` seconds while they fail."""
         ticket, deadline = self.ask(), time.monotonic() + patience
-        with self._changed:
-            while self._done < ticket:
-                if self._lease.lost is not None:
-                    raise self._lease.lost
-                if self._failure is None:
-                    deadline = time.monotonic() + patience
-                elif time.monotonic() > deadline:
-                    raise RunFailed(str(self._failure))
-                self._changed.wait(0.2)
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: self._done >= ticket, 0.2):
+                    return
+            if self._lease.lost is not None:
+                raise self._lease.lost
+            if (failure := self._failure) is None:
+                deadline = time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                raise RunFailed(str(failure))
+            self._warn_of_silence()
+            meanwhile()
 
     def stop(self) -> None:
         self._is_stopped = True
         self.ask()
+
+    def _warn_of_silence(self) -> None:
+        """A store that neither answers nor refuses takes minutes to fail an upload."""
+        if self._lease.has_lapsed and self._failure is None:
+            _say(logger.warning, f"Saves are delayed, and wait in {self._work}. {self._run} does not answer.")
 
     def _work_on(self) -> None:
         pause, failing_since = 0.0, ""
