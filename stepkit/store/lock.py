@@ -1,6 +1,6 @@
 """A job's hold on a folder of a disk: the lease, and an open `.lock` that tells where the folder is now.
 
-The lease decides. `.lock` is also locked where the disk can, since that is all that stepkit 0.1 looks at.
+The lease decides. `.lock` is also locked where the disk can, since that is all that earlier releases look at.
 """
 
 import fcntl
