@@ -76,12 +76,24 @@ class Stored(stepkit.TrainStep):
         return {"noise": self.rng.uniform([4, 2, 2])}
 
 
-def points(config):
-    return stepkit.Arrays(np.sin(np.arange(54, dtype=np.float32)).reshape(18, 3), 4)
+class Points(keras.utils.PyDataset):
+    """A resume jumps into it, with the states of a global generator and of its own."""
+
+    num_batches = 5
+
+    def __init__(self, config):
+        super().__init__()
+        self.points, self.rng = np.sin(np.arange(54, dtype=np.float32)).reshape(18, 3), np.random.RandomState(0)
+
+    def __getitem__(self, index):
+        return self.points[4 * index :][:4] + np.float32(0.1 * (np.random.rand() - self.rng.rand()))
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.points)
 
 
 options = stepkit.Options(best="min:loss", keep=1, plan="graph")
-recipe = stepkit.Recipe(Stored, points, Config(), eval_data=[np.ones((2, 3), np.float32)], options=options)
+recipe = stepkit.Recipe(Stored, Points, Config(), eval_data=[np.ones((2, 3), np.float32)], options=options)
 '''
 SOURCE = "stored.py"
 

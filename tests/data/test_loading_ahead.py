@@ -47,11 +47,15 @@ def calling(function):
     return Calling
 
 
+def generated(load):
+    return map(Slow(load).__getitem__, range(24))
+
+
 OVERLAPPED = {
     "py dataset": Slow,
-    "generator": lambda load: EachPass(lambda seed: iter(Slow(load))),
+    "generator": lambda load: EachPass(lambda seed: generated(load)),
     "own rows": lambda load: OwnRows(Arrays(np.arange(24), 1, shuffle=False), lambda rows: Slow(load)[int(rows[0])]),
-    "dataset": lambda load: Dataset.from_generator(lambda: iter(Slow(load)), output_signature=tf.TensorSpec([1])),
+    "dataset": lambda load: Dataset.from_generator(lambda: generated(load), output_signature=tf.TensorSpec([1])),
 }
 
 

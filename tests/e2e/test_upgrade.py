@@ -1,6 +1,7 @@
 """A run that the first release started, and that this tree continues."""
 
 import json
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -87,3 +88,27 @@ def test_it_ends_with_the_bits_of_a_run_that_the_release_trained_unbroken():
     with np.load("weights.npz") as right:
         weights = stepkit.load("run").model.get_weights()
         assert [each.tobytes() for each in weights] == [each.tobytes() for each in right.values()]
+
+
+LOADING = """
+class Noisy(keras.utils.PyDataset):
+    num_batches, order = 5, np.arange(5)
+
+    def __getitem__(self, index):
+        return np.float32(self.order[index] / 5 + np.random.rand(4, 3))
+
+    def on_epoch_end(self):
+        self.order = np.random.permutation(self.order)
+
+recipe = stepkit.Recipe(Step, Noisy, options=recipe.options)
+"""
+
+
+def test_python_data_has_the_releases_bits_and_jumps_after_one_replay():
+    unpack_the_release()
+    Path("noisy.py").write_text(RECIPE + LOADING)
+    run(sys.executable, "-c", WITH_THE_RELEASE)
+    recipe = runpy.run_path("noisy.py")["recipe"]
+    assert "Replaying 7 batches" in Command("train", "noisy.py", "--run-dir", "run", "--steps", 12).ends_with(0)
+    assert "Replaying" not in Command("train", "noisy.py", "--run-dir", "run", "--epochs", 3).ends_with(0)
+    assert stored_history("run") == stored_history("unbroken") == stepkit.train(recipe, epochs=3).history
