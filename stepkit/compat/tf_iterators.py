@@ -37,6 +37,15 @@ def ops_with_state(dataset: Any) -> set[str]:
     return {op for op in ops if is_stateful(op) and not _KEEPS_NO_STATE.fullmatch(op)}
 
 
+def reads_datasets_out_of_sight(dataset: Any) -> bool:
+    """Those that a function has captured, or that are elements from the start. Their stages cannot be looked at."""
+    stages = list(_stages(dataset))
+    captured = (each for stage in stages for wrapper in stage._functions() for each in wrapper.function.captured_inputs)
+    first_specs = tf.nest.flatten([stage.element_spec for stage in stages if not stage._inputs()])
+    are_elements = any(isinstance(each, tf.data.DatasetSpec) for each in first_specs)
+    return are_elements or any(each.dtype == tf.variant for each in captured)
+
+
 def caches_to_a_file(dataset: Any) -> bool:
     return any(_kind(stage) == "Cache" and stage._filename != "" for stage in _stages(dataset))
 

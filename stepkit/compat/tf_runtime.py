@@ -1,11 +1,12 @@
 """Private names for the state of a process: whether TensorFlow has started, determinism and the global seeds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
@@ -62,6 +63,11 @@ def swap_keras_generator(generator: Any) -> Any:
     before = keras_generator()
     global_state.set_global_attribute(_KERAS_GENERATOR, generator)
     return before
+
+
+def replace_running_ops(instead: Callable[..., NoReturn]) -> None:
+    """For good, in a forked process: it has none of TensorFlow's threads, and would wait for them for ever."""
+    pywrap_tfe.TFE_Py_Execute = pywrap_tfe.TFE_Py_FastPathExecute = instead
 
 
 def is_default_strategy(strategy: tf.distribute.Strategy) -> bool:

@@ -15,6 +15,12 @@ class CannotJump(Exception):
     """The data has to be replayed. The message is the reason, as a clause."""
 
 
+def in_brief(error: Exception) -> str:
+    """For such a clause."""
+    words = str(error).partition("\n")[0].rstrip(".")
+    return type(error).__name__ + (f" ({words})" if words else "")
+
+
 @dataclass(frozen=True)
 class Reading:
     """How a stream reads its source."""
@@ -110,6 +116,17 @@ class Pass(ABC):
         """Goes to that batch without making those before it, and says whether it is the one that was marked."""
         self.offset = mark["index"]
         return True
+
+    def latest_draws(self) -> Mark | None:
+        """Of the source's own generators, which evaluation data, a hook or the step may share."""
+        return None
+
+    def generators_in_use(self) -> set[object]:
+        """The identities of those that have moved since it began to load its latest batch."""
+        return set()
+
+    def catch_up(self, latest: Mark) -> None:  # noqa: B027
+        """Sets them to `latest_draws`, once it is at the place where those were read."""
 
     def release(self) -> None:  # noqa: B027
         """Ends its threads and processes, when the run ends within it."""

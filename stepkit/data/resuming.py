@@ -11,8 +11,8 @@ from stepkit.compat import tf_iterators
 from stepkit.data.passes import CannotJump
 from stepkit.data.sources.attributes import snapshot_of_contents
 from stepkit.data.sources.generators import Generators
-from stepkit.data.sources.iterables import is_indexed, pass_over
 from stepkit.data.sources.opening import EachPass, batches_of
+from stepkit.data.sources.python_sources import is_indexed, pass_over
 from stepkit.data.stream import Position, Stream
 
 State = dict[str, Any]
@@ -34,7 +34,7 @@ def state_of(stream: Stream, *, is_last: bool) -> State | None:
     ):
         return None
     try:
-        return {"mark": current.mark(is_last=is_last), **trail_of(stream)}
+        return {"mark": current.mark(is_last=is_last), "latest": current.latest_draws(), **trail_of(stream)}
     except CannotJump as why:
         return {"why": str(why)}
 
@@ -114,11 +114,11 @@ def can_jump_evaluations(stream: Stream, count: int, state: State) -> bool:
     return is_indexed(source)
 
 
-def replay_evaluations(stream: Stream, count: int, batches: int | None) -> Iterator[int]:
+def replay_evaluations(stream: Stream, count: int, batches: int | None, state: State) -> Iterator[int]:
     """A source that shuffles by itself must be read as often as the run has read it. Yields like `replay`."""
     if stream.passes_are_independent or not count:
         return
-    first = stream.position()
+    first, stream.ends_to_repeat = stream.position(), _drawn(state, count) if state else []
     for done in range(count):
         if done == 1 and first.fingerprint and stream.position() == first:  # It starts alike each time.
             stream.drawn_by_each_end *= count

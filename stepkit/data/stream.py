@@ -37,6 +37,7 @@ class Stream:
         # What a resume needs in order to skip, if the stream is saved.
         self.drawn_by_each_end: list[bytes] = []
         self.first_batches: dict[int, str] = {}  # The fingerprints of a few passes, by how many were closed before.
+        self.ends_to_repeat: list[bytes] = []  # What an earlier start had drawn by each end, for a replay.
         self._seed = seed
         self._for_training = for_training
         self._is_closed = self._was_read = False
@@ -146,7 +147,8 @@ class Stream:
     def close(self, drawn_by_its_end: bytes = b"") -> None:
         if self.opened is not None and not self._is_closed:
             self._is_closed = True
-            self.opened.close(drawn_by_its_end)
+            earlier = self.ends_to_repeat[len(self.drawn_by_each_end) :][:1]
+            self.opened.close(drawn_by_its_end or b"".join(earlier))
             if self.reading.is_saved and not self.passes_are_independent:
                 self.drawn_by_each_end.append(self.opened.drawn_by_its_end)
 

@@ -6,6 +6,7 @@ from typing import Any
 from stepkit.base.epoch import Row, Values
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
+from stepkit.data.sharing import also_undoing_draws
 from stepkit.driver.checkpointing import Checkpointer
 from stepkit.driver.evaluation import Evaluation, as_validation
 from stepkit.driver.hooks import call_hooks
@@ -96,7 +97,8 @@ class Loop:
         """Of a step whose weights are finite. With no hook and no listener, the end of an epoch changes nothing."""
         self.checkpointer.require_finite()
         parts = self.job.parts
-        return self.checkpointer.snapshot() if parts.hooks or parts.listener.is_active else lambda: None
+        undo = self.checkpointer.snapshot() if parts.hooks or parts.listener.is_active else lambda: None
+        return also_undoing_draws(undo, self.runner.training.stream)
 
     def _evaluated(self) -> tuple[Values, Values] | None:
         """The values of training so far and of the evaluation, or None if a signal cut that short."""

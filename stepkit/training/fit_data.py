@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.base.events import is_stateful
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.compat import keras_training, tf_shuffles
@@ -78,6 +79,8 @@ class _PyDatasetAsInFit(keras.utils.PyDataset):  # type: ignore[misc]
         self._shuffle = shuffle
         self._class_weight = class_weight
         self._order: np.ndarray | None = None
+        if is_stateful(inner):
+            self.get_state, self.set_state = inner.get_state, inner.set_state
 
     @property
     def num_batches(self) -> int | None:

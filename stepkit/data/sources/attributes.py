@@ -1,7 +1,11 @@
 """Looks into the attributes of a source, and of the objects that it holds."""
 
 import copy
+import dis
+import functools
+import inspect
 import io
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +16,7 @@ import tensorflow as tf
 
 _DEPTH = 4
 _WIDTH = 32  # A longer list or dict is data, not parts.
+_NEXT = ("next", "__next__")
 _COPIED_BYTES = 64 * 2**20
 _CLOSED = (type, types.ModuleType, types.FunctionType, keras.Layer, tf.Module, tf.Tensor, tf.Variable, io.IOBase)
 
@@ -26,12 +31,33 @@ def held_by(source: Any) -> Iterator[tuple[str, Any]]:
         seen |= below.keys()
 
 
+def around(held: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """What their classes hold, and the modules of those."""
+    seen = set()
+    for path, holder in held:
+        for depth, kind in enumerate(_classes_of(holder)):
+            for mark, space in (("class", kind), ("module", sys.modules.get(kind.__module__))):
+                if id(space) not in seen:
+                    seen.add(id(space))
+                    for name, value in list(getattr(space, "__dict__", {}).items()):
+                        yield f"{path}:{mark}{depth}.{name}", value
+
+
+def counters_of(holder: Any) -> list[str]:
+    """The numbers in it that its methods both advance, as by `+=`, and use. A mere tally is left to count on."""
+    kinds = _classes_of(holder)
+    spaces = (*map(vars, kinds), vars(holder)) if kinds else ()
+    names = {name for space in spaces for name, value in space.items() if type(value) in (int, float)}
+    return [name for name in sorted(names) if _is_counter(kinds, name)]
+
+
 def holds_an_iterator(source: Any) -> bool:
-    """Then a batch may follow from those before it, whatever its index."""
-    return any(
-        isinstance(each, Iterator) and not isinstance(each, io.IOBase)
-        for each in getattr(source, "__dict__", {}).values()
-    )
+    """Then a batch may follow from those before it, whatever its index.
+
+    Keras's old image loaders are iterators as well, and hold one, but only `next` moves either.
+    """
+    loaders = (each for path, each in held_by(source) if not path or isinstance(each, keras.utils.PyDataset))
+    return any(_can_move(holder, each) for holder in loaders for each in getattr(holder, "__dict__", {}).values())
 
 
 def snapshot_of_contents(source: Any) -> Callable[[], None]:
@@ -53,6 +79,43 @@ def snapshot_of_contents(source: Any) -> Callable[[], None]:
 
 def _is_open(holder: Any) -> bool:
     return isinstance(getattr(holder, "__dict__", None), dict) and not isinstance(holder, _CLOSED)
+
+
+def _can_move(holder: Any, value: Any) -> bool:
+    if not isinstance(value, Iterator) or isinstance(value, io.IOBase):
+        return False
+    if not (isinstance(holder, Iterator) or isinstance(value, keras.utils.PyDataset)):
+        return True
+    codes = (each for each in _methods(_classes_of(holder)) if each.co_name not in _NEXT)
+    return any(any(_uses(code, name)) for code in codes for name in _NEXT)
+
+
+def _classes_of(holder: Any) -> tuple[type, ...]:
+    return type(holder).__mro__[:-1] if _is_open(holder) else ()
+
+
+@functools.lru_cache(1024)
+def _is_counter(kinds: tuple[type, ...], name: str) -> bool:
+    uses = [use for code in _methods(kinds) for use in _uses(code, name)]
+    reads = [line for action, line in uses if action == "LOAD_ATTR"]
+    advances = {line for action, line in uses if action == "STORE_ATTR" and line in reads}
+    return 0 < len(advances) < len(reads)
+
+
+def _methods(kinds: tuple[type, ...]) -> Iterator[types.CodeType]:
+    members = (each.fget if isinstance(each, property) else each for kind in kinds for each in vars(kind).values())
+    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    return (each.__code__ for each in functions if inspect.isfunction(each))
+
+
+def _uses(code: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each instruction on an attribute of that name, and its line."""
+    if isinstance(code, types.CodeType):
+        for each in dis.get_instructions(code) if name in code.co_names else ():
+            if each.argval == name:
+                yield each.opname, (code, each.positions and each.positions.lineno)
+        for inner in code.co_consts:
+            yield from _uses(inner, name)
 
 
 def _is_copied(value: Any) -> bool:

@@ -1,9 +1,8 @@
-"""The random generators that a source may draw from. Their states stand in for the batches that a resume skips."""
+"""The generators and counters that a source may move. Their states stand in for the batches that a resume skips."""
 
 import base64
 import json
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import tensorflow as tf
 
 from stepkit.compat import tf_runtime
 from stepkit.compat.global_rng import derive_seed
-from stepkit.data.sources.attributes import held_by
+from stepkit.data.sources.attributes import around, counters_of, held_by
 
 States = dict[str, Any]  # By the generator's name.
 
@@ -23,16 +22,15 @@ class _Access(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], object]
     seed: Callable[[int], object] | None = None
+    identity: object = None  # Two sources know one generator by two names.
 
 
 class Generators:
-    """The global ones, and those in the attributes of a source and at the top of its module."""
+    """The global ones, and those in the attributes of a source, in its classes and at the top of their modules."""
 
     def __init__(self, source: Any) -> None:
-        module = getattr(sys.modules.get(type(source).__module__), "__dict__", {})
         runs_code = type(source) not in (list, tuple)
-        held = (*held_by(source), *module.items()) if runs_code else ()
-        own = {name: access for found in held for name, access in _in(*found)}
+        own = dict(_own(source)) if runs_code else {}
         self.own = frozenset(own)
         self._all = _GLOBAL | own if runs_code else {}
 
@@ -42,6 +40,14 @@ class Generators:
     def write(self, states: States) -> None:
         for name in states.keys() & self._all.keys():
             self._all[name].write(states[name])
+
+    def identities(self, names: Iterable[str]) -> dict[object, str]:
+        return {self._all[name].identity: name for name in self.own.intersection(names)}
+
+    def are_those_of(self, source: Any) -> bool:
+        """It may have replaced one. This is far quicker than to look for them all anew."""
+        known = self.identities(self.own)
+        return all(id(value) in known for path, value in held_by(source) if any(_in(path, value)))
 
     def seed(self, *source: int | str) -> None:
         for name, access in self._all.items():
@@ -110,6 +116,26 @@ def _write_keras(state: Any) -> None:
     if generator is not None:
         generator.state.assign(state)
     tf_runtime.swap_keras_generator(generator)
+
+
+def _of_counter(holder: Any, name: str) -> _Access:
+    def read() -> Any:
+        value = getattr(holder, name, None)
+        return value if type(value) in (int, float) else None
+
+    def write(value: Any) -> None:
+        if value not in (None, read()):
+            setattr(holder, name, value)
+
+    return _Access(read, write, identity=(id(holder), name))
+
+
+def _own(source: Any) -> Iterator[tuple[str, _Access]]:
+    held = list(held_by(source))
+    for path, value in (*held, *around(held)):
+        yield from ((name, access._replace(identity=id(value))) for name, access in _in(path, value))
+    for path, holder in held:
+        yield from ((f"{path}.{name}", _of_counter(holder, name)) for name in counters_of(holder))
 
 
 def _in(name: str, value: Any) -> Iterator[tuple[str, _Access]]:

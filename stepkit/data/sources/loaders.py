@@ -14,14 +14,22 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
 from stepkit.base.errors import RunFailed
+from stepkit.base.log import logger
 from stepkit.base.signals import pause_signals
+from stepkit.compat import tf_runtime
 from stepkit.data.batches import on_host
 from stepkit.data.sources.generators import Generators
+
+_FORKS = sys.platform == "linux"  # A fork pickles nothing.
+
+
+class _UsesTensorFlow(BaseException):
+    """No `except Exception` of a source's may swallow it."""
 
 
 def batches_by_index(
@@ -30,8 +38,8 @@ def batches_by_index(
     indices = range(first, sys.maxsize if length is None else length)
     workers = getattr(source, "workers", 1) if isinstance(source, keras.utils.PyDataset) and not in_turn else 0
     if workers > 0 and getattr(source, "use_multiprocessing", False):
-        yield from _in_processes(source, indices, seed)
-    elif workers > 1:
+        indices = yield from _in_processes(source, indices, seed)
+    if workers > 1:
         yield from _in_threads(source, indices)
     else:
         yield from (source[index] for index in indices)
@@ -51,8 +59,11 @@ def _in_threads(source: keras.utils.PyDataset, indices: Iterable[int]) -> Iterat
         pool.shutdown(cancel_futures=True)
 
 
-def _in_processes(source: keras.utils.PyDataset, indices: range, seed: int) -> Iterator[Any]:
-    """They start with each pass, so that they see what `on_epoch_end` has changed. Each holds one batch at most."""
+def _in_processes(source: keras.utils.PyDataset, indices: range, seed: int) -> Generator[Any, None, range]:
+    """They start with each pass, so that they see what `on_epoch_end` has changed. Each holds one batch at most.
+
+    Gives the indices that they cannot load.
+    """
     with ExitStack() as stack:
         count = min(source.workers, len(indices))
         workers = [_started(source, indices[number::count], seed, stack) for number in range(count)]
@@ -65,13 +76,20 @@ def _in_processes(source: keras.utils.PyDataset, indices: range, seed: int) -> I
                     f"The process that was loading batch {index} has ended with code {process.exitcode}. It may have "
                     "run out of memory: lower the PyDataset's workers. To debug it, set use_multiprocessing=False."
                 ) from None
+            if isinstance(error, _UsesTensorFlow):
+                logger.warning(
+                    "The PyDataset uses TensorFlow, which cannot run in a forked process, so it is loaded without "
+                    "processes. Set use_multiprocessing=False, or load with NumPy alone."
+                )
+                return range(index, indices.stop)
             if error is not None:
                 raise error
             yield batch
+    return range(0)
 
 
 def _started(source: Any, indices: range, seed: int, stack: ExitStack) -> tuple[Any, Connection]:
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)  # A fork pickles nothing.
+    context: Any = multiprocessing.get_context("fork" if _FORKS else None)
     pipe, its_end = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(source, indices, seed, its_end), daemon=True)
     with its_end, warnings.catch_warnings():
@@ -89,13 +107,19 @@ def _serve(source: Any, indices: range, seed: int, pipe: Connection) -> None:
         signal.signal(each, signal.SIG_IGN)  # A whole job is signalled, and the parent has yet to save.
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
     generators = Generators(source)
+    if _FORKS:
+        tf_runtime.replace_running_ops(_refuse)
     for index in indices:
         generators.seed(seed, index)
         try:
             pipe.send((on_host(source[index], copy=False), None))
-        except Exception as error:
+        except (Exception, _UsesTensorFlow) as error:
             pipe.send((None, _portable(error)))
             return
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise _UsesTensorFlow
 
 
 def _end_with_the_parent() -> None:
@@ -105,7 +129,7 @@ def _end_with_the_parent() -> None:
     os._exit(1)
 
 
-def _portable(error: Exception) -> Exception:
+def _portable(error: BaseException) -> BaseException:
     """With its frames as a note, since they stay behind."""
     frames = "".join(traceback.format_exception(error)).rstrip()
     try:

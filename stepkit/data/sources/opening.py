@@ -16,9 +16,10 @@ from stepkit.data.passes import Pass, Reading
 from stepkit.data.sources.arrays import Arrays, ArraysPass
 from stepkit.data.sources.cached import CachedPass
 from stepkit.data.sources.datasets import DatasetPass
-from stepkit.data.sources.iterables import IterablePass, is_indexed, length_of
+from stepkit.data.sources.iterables import IterablePass
 from stepkit.data.sources.nothing import NoData, NoDataPass
 from stepkit.data.sources.own_rows import LoadedPass, OwnRows, loaded_dataset
+from stepkit.data.sources.python_sources import is_indexed, length_of
 
 
 @dataclass(frozen=True)

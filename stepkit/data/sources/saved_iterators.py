@@ -124,4 +124,6 @@ def _obstacle(dataset: tf.data.Dataset, reading: Reading, *, holds_own_rows: boo
         return "each worker reads other rows"
     if ops := tf_iterators.ops_with_state(dataset):
         return f"TensorFlow cannot save the state of its {listing(sorted(ops))}"
+    if tf_iterators.reads_datasets_out_of_sight(dataset):
+        return "it reads datasets that were built outside its flat_map or interleave"
     return "it caches to a file" if tf_iterators.caches_to_a_file(dataset) else None

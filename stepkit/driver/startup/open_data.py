@@ -7,6 +7,7 @@ from stepkit.compat.tf_shuffles import with_shuffles_rewound
 from stepkit.data import resuming
 from stepkit.data.leaks import warn_of_leaky_split
 from stepkit.data.passes import Reading
+from stepkit.data.sharing import SharedGenerators
 from stepkit.data.stream import Position, Stream
 from stepkit.distribute.replicas import local_replicas
 from stepkit.driver.data_state import DATA, EVAL_DATA
@@ -26,13 +27,13 @@ class Data:
     def __init__(self, job: Job, progress: Progress, position: Position, states: dict[str, Any]) -> None:
         self._job, self._progress, self._position = job, progress, position
         self._states = {name: states[name] for name in (DATA, EVAL_DATA) if name in states}
+        self._shared = SharedGenerators(position, states.get(DATA, {}))
         self._step: Any = None
         self.training = self._stream(for_training=True)
-        if not self.training.reads_the_model:
-            self._place_training()
-        self.evaluation = None if job.parts.make_eval_data is None else self._stream(for_training=False)
-        if self.evaluation is not None and not self.evaluation.reads_the_model:
-            self._place_evaluation(self.evaluation)
+        self.evaluation: Stream | None = None
+        steps = [self._begin_training, self._begin_evaluation]
+        for step in reversed(steps) if self._shared.are_saved else steps:
+            step()
         warn_of_leaky_split(self.training, self.evaluation)
 
     def place_the_rest(self, runner: StepRunner) -> None:
@@ -42,12 +43,33 @@ class Data:
             runner.training.stream = self.training
         if runner.evaluation is not None and runner.evaluation.stream.reads_the_model:
             runner.evaluation.stream = self._place_evaluation(runner.evaluation.stream)
+        if self._progress.epoch_steps or self.training.reads_the_model:
+            self.catch_up()  # Within an epoch, the draws of start_epoch are among those that were saved.
+
+    def catch_up(self) -> None:
+        self._shared.catch_up(self.training)
+
+    def _begin_training(self) -> None:
+        if not self.training.reads_the_model:
+            self._place_training()
+
+    def _begin_evaluation(self) -> None:
+        if self._job.parts.make_eval_data is None:
+            return
+        self.evaluation = data = self._stream(for_training=False)
+        if data.reads_the_model:
+            return
+        if self._shared.are_saved:
+            self._shared.place_aside(data, self._place_evaluation)
+        else:
+            self._place_evaluation(data)
 
     def _place_training(self) -> None:
         job, progress, options = self._job, self._progress, self._job.options
         if progress.iteration and not progress.is_over(options):
             remake, state = functools.partial(self._stream, for_training=True, again=True), self._states.pop(DATA, None)
             self.training = data = resumed(job, self.training, remake, self._position, state, progress.iteration)
+            self._shared.warn_of_any_in_both(data)
             # A source that failed could not tell whether the batch before was its last.
             if options.steps_per_epoch is None and self._position.fingerprint is None and data.current.ended:
                 progress.epoch_is_trained = progress.epoch_steps > 0 and resuming.is_at(data, self._position)

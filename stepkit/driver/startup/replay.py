@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stepkit.base.log import logger
 from stepkit.data import resuming
-from stepkit.data.passes import CannotJump
+from stepkit.data.passes import CannotJump, in_brief
 from stepkit.data.stream import Position, Stream
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
@@ -49,8 +50,7 @@ def _jumped(stream: Stream, remake: Remake, target: Position, state: Any) -> tup
 
     def start_over() -> Stream:
         stream.opened = None
-        undo()
-        return remake()
+        return _remade(remake, undo)
 
     try:
         if resuming.jump(stream, target, state):
@@ -62,6 +62,15 @@ def _jumped(stream: Stream, remake: Remake, target: Position, state: Any) -> tup
         return stream, False, None
     except CannotJump as why:
         return start_over(), True, str(why)
+    except Exception as error:  # It may count on each batch being loaded. A fault of another kind comes again.
+        return start_over(), True, f"skipping them raises {in_brief(error)}"
+
+
+def _remade(remake: Remake, undo: Callable[[], None]) -> Stream:
+    undo()
+    stream = remake()
+    undo()  # To make it may change a ready-made source once more, as `fit` does with `on_epoch_end`.
+    return stream
 
 
 def _replay(job: Job, stream: Stream, target: Position, total: int, why: str | None, *, is_told: bool) -> None:
@@ -95,11 +104,11 @@ def resumed_evaluations(job: Job, stream: Stream, remake: Remake, progress: Prog
     count = sum(map(job.parts.listener.wants_evaluation, range(1, progress.epochs + 1)))
     if resuming.can_jump_evaluations(stream, count, state):
         undo = resuming.snapshot_of_source(stream)
-        if resuming.jump_evaluations(stream, count, state):
-            return stream
-        undo()
-        stream = remake()
-    for skipped in resuming.replay_evaluations(stream, count, job.options.eval_steps):
+        with suppress(Exception):  # As for training.
+            if resuming.jump_evaluations(stream, count, state):
+                return stream
+        stream = _remade(remake, undo)
+    for skipped in resuming.replay_evaluations(stream, count, job.options.eval_steps, state):
         if job.interrupts.signalled:
             break
         done += skipped

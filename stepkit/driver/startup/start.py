@@ -71,6 +71,7 @@ def start(job: Job) -> Start:
     restores = from_saved(RestoreRecord, saved) if found else RestoreRecord(None, fixed_rates(runner.inventory))
     restore = restore_own(runner, found[1], found[0], restores, options) if found else restore_foreign(runner, options)
     write_states(stateful_parts(job.parts), found[1].state if found else {})
+    data.catch_up()
     job.parts.listener.on_run_start(runner, options)
     restored = _enter_epoch(job, runner, progress, restore, python_side_in(found[1]) if found else PythonSide({}, {}))
     data.place_the_rest(runner)
