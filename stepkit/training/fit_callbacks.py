@@ -31,7 +31,9 @@ class FitCallbacks(KerasCallbacks):
 
     def on_run_start(self, runner: StepRunner, options: Options) -> None:
         saved = (self._saved or {}).get("first_rows", {})
-        unknown = (plan for plan in runner.plans if plan.task.name not in saved)
+        # The first batch of evaluation data that reads the model would be drawn an epoch early.
+        plans = (plan for plan in runner.plans if plan is runner.training or not plan.stream.reads_the_model)
+        unknown = (plan for plan in plans if plan.task.name not in saved)
         first_rows = {plan.task.name: int(row_count(plan.stream.current.peek())) for plan in unknown}
         runner.record.adapted.first_rows = first_rows | saved
         super().on_run_start(runner, options)

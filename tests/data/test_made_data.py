@@ -150,3 +150,12 @@ def test_a_step_may_make_its_own_data(plan, devices):
 def test_no_data_needs_a_number_of_steps():
     with pytest.raises(StepkitError, match=r"has no data.*steps_per_epoch"):
         fit(Pinn, None, epochs=2)
+
+
+def test_fit_draws_validation_data_after_the_epoch():
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    steps, batch = [], (floats([1]), floats([0]))
+    validation = EachPass(lambda seed: steps.append(int(model.optimizer.iterations.numpy())) or [batch])
+    stepkit.fit(model, *batch, validation_data=validation, epochs=2, prefetch=0, plan="eager")
+    assert steps == [1, 2]
