@@ -5,6 +5,8 @@ import random
 import re
 import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 
@@ -209,3 +211,17 @@ def test_arrays_and_own_rows_can_be_looked_at():
     assert sorted(sum(seen, [])) == list(range(5)) and list(map(len, seen)) == [2, 2, 1]  # noqa: RUF017
     assert [each.tolist() for each in OwnRows(arrays, lambda rows: rows["x"] * 0)] == [[0, 0], [0, 0], [0]]
     assert next(iter(stepkit.images("sample", 8))).shape == (8, 28, 28, 1)
+
+
+@pytest.mark.slow
+def test_python_exits_while_processes_are_in_the_middle_of_a_pass():
+    program = """
+import keras, numpy, stepkit
+class Endless(keras.utils.PyDataset):
+    num_batches = None
+    def __getitem__(self, index):
+        return numpy.zeros(1)
+batches = stepkit.endless(Endless(workers=2, use_multiprocessing=True), 0)
+next(batches)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0

@@ -1,5 +1,6 @@
 """Reads a source by index: in turn, or in the threads or processes that a `PyDataset` asks for."""
 
+import atexit
 import itertools
 import multiprocessing
 import os
@@ -95,7 +96,8 @@ def _started(source: Any, indices: range, seed: int, stack: ExitStack) -> tuple[
     with its_end, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # Of TensorFlow's threads, which it leaves be.
         process.start()
-    process.terminate = process.kill  # For Python's exit, which would wait for ever on one that ignores SIGTERM.
+    atexit.register(process.kill)  # Python's exit would send SIGTERM, which it ignores, and wait for ever.
+    stack.callback(atexit.unregister, process.kill)
     for undo in (pipe.close, process.join, process.kill):
         stack.callback(undo)
     return process, pipe
