@@ -89,6 +89,12 @@ def is_at(stream: Stream, target: Position) -> bool:
     return place == (target.passes, target.offset) if is_blind else stream.position() == target
 
 
+def find_a_batch(stream: Stream, state: State) -> None:
+    """To build the step on. A start with a `prefetch` of 0 has marked the end of a pass with none."""
+    if state.get("mark", {}).get("batch", "") is None and stream.current.ended and not stream.reads_the_model:
+        stream.open(stream.passes + 1)
+
+
 def jump_evaluations(stream: Stream, count: int, state: State) -> bool:
     """Leaves the source as `count` evaluations did, reading one batch. After False the stream is of no use."""
     source, drawn = batches_of(stream.source), _drawn(state, count)

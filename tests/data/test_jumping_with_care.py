@@ -113,6 +113,15 @@ def test_the_jump_is_exact(case, capsys):
     assert is_exact and "Replaying" not in said and "Warning" not in said
 
 
+@pytest.mark.parametrize("data", [Curriculum, Walking])
+def test_prefetch_may_change_between_starts(data, capsys):
+    for steps, prefetch in ((5, 0), (7, None), (10, 2), (13, 0), (15, 0), (23, None)):
+        run = fit(Recorder, data, steps=steps, prefetch=prefetch, run_dir="run", plan="eager")
+    said, whole = "".join(capsys.readouterr()), fit(Recorder, data, steps=23, plan="eager")
+    assert (run.step.seen, run.history) == (whole.step.seen, whole.history)
+    assert "Replaying" not in said and "Warning" not in said
+
+
 def test_a_mere_tally_tells_what_was_loaded():
     for steps in (17, 19):
         fit(Recorder, data := Plain(), steps=steps, run_dir="run", plan="eager")

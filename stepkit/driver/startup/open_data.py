@@ -73,6 +73,7 @@ class Data:
             # A source that failed could not tell whether the batch before was its last.
             if options.steps_per_epoch is None and self._position.fingerprint is None and data.current.ended:
                 progress.epoch_is_trained = progress.epoch_steps > 0 and resuming.is_at(data, self._position)
+            resuming.find_a_batch(data, state or {})
         if self.training.opened is None:
             self.training.open(0)
         require_same_data(job.coordinator, self.training)
