@@ -21,8 +21,13 @@ SECONDS, BATCHES, EPOCHS, ROUNDS = 0.03, 60, 3, 3
 TARGET = 0.9
 
 
-def load(_: Any = None) -> np.ndarray:
+def sleep() -> bool:
     time.sleep(SECONDS)
+    return True
+
+
+def load(_: Any = None) -> np.ndarray:
+    sleep()
     return np.random.rand(32, 8).astype(np.float32)
 
 
@@ -35,7 +40,7 @@ class Slow(keras.utils.PyDataset):  # type: ignore[misc]
 
 class Sleeping(stepkit.TrainStep):
     def train(self, batch: tf.Tensor) -> dict[str, Any]:
-        tf.numpy_function(load, [], tf.float32)
+        tf.numpy_function(sleep, [], tf.bool)
         return {"x": batch}
 
 

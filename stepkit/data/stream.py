@@ -107,6 +107,11 @@ class Stream:
         self.close()
         self.opened = None
 
+    def release(self) -> None:
+        """Ends the threads and processes of a pass that is left unfinished."""
+        if self.opened is not None:
+            self.opened.release()
+
     def stand_in(self) -> "Stream":
         return Stream(self.current.stand_in(), self._seed, for_training=True)
 

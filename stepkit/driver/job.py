@@ -1,5 +1,6 @@
 """One call of `train`: what it was given, and what it holds open."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Job:
     storage: Storage | None  # Only the chief has it.
     reporter: Reporter
     interrupts: Interrupts
+    at_its_end: ExitStack
 
     @property
     def run_dir(self) -> Path | None:

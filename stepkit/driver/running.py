@@ -1,7 +1,7 @@
 """Opens all that a job holds, and runs it from its start to its ending."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import tensorflow as tf
 
@@ -49,9 +49,10 @@ def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, ver
             reporter.logging_failure(),
             coordinator.explaining(),
             explaining_tensorflow(),
+            ExitStack() as at_its_end,
         ):
             require_working_patches()
-            yield Job(parts, options, strategy, coordinator, storage, reporter, interrupts)
+            yield Job(parts, options, strategy, coordinator, storage, reporter, interrupts, at_its_end)
 
 
 def _start_devices(

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -15,6 +16,7 @@ from steps import Recorder, fit, floats
 
 import stepkit
 from stepkit import EachPass, OwnRows
+from stepkit.data.sources.generators import Generators
 from stepkit.store.manager import find_checkpoint
 
 Dataset = tf.data.Dataset
@@ -154,6 +156,16 @@ def test_batches_that_never_repeat_are_not_replayed_in_vain(capsys):
         run = fit(Recorder, lambda: Indexed(lambda _: np.random.default_rng().random()), steps=steps, run_dir="run")
     assert len(LOADED) == 5 and "not exactly" in capsys.readouterr().err
     assert run.step.seen[::2] == fit(Recorder, Indexed, steps=29).step.seen[::2]
+
+
+def test_a_pool_of_threads_in_the_source_is_left_alone(capsys):
+    def pooled():
+        data = Indexed(lambda self: sum(self.pool.map(float, range(4))))
+        data.pool = ThreadPoolExecutor(2)
+        return data
+
+    assert not [name for name in Generators(pooled()).own if "pool" in name]
+    assert "Replaying" not in assert_resumes(pooled, [7, 12], capsys)
 
 
 def holding_an_iterator():

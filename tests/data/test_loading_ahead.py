@@ -1,5 +1,7 @@
 """Batches are loaded while steps run: in bounded memory, and with the bits that loading in turn gives."""
 
+import gc
+import multiprocessing
 import os
 import random
 import re
@@ -190,6 +192,15 @@ def test_processes_load_in_order_with_draws_that_are_distinct_and_repeat():
     assert len(set(two[:, 1:4].ravel())) == 36 and (two[:, :5] == three[:, :5]).all()
     assert len(set(three[:6, 5])) == 3 and os.getpid() not in three[:, 5]
     assert not [pid for pid in set(three[:, 5]) if os.path.exists(f"/proc/{int(pid)}")]  # noqa: PTH110
+
+
+def test_no_process_outlives_a_run_that_ends_within_a_pass():
+    gc.disable()
+    try:
+        fit(Recorder, Forked(2), steps=2)
+        assert "ForkProcess" not in str(multiprocessing.active_children())
+    finally:
+        gc.enable()
 
 
 def test_a_process_that_fails_or_dies_is_named():

@@ -14,11 +14,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from stepkit.step.state.walk import is_users
+
 _DEPTH = 4
 _WIDTH = 32  # A longer list or dict is data, not parts.
 _NEXT = ("next", "__next__")
 _COPIED_BYTES = 64 * 2**20
-_CLOSED = (type, types.ModuleType, types.FunctionType, keras.Layer, tf.Module, tf.Tensor, tf.Variable, io.IOBase)
+_CLOSED = (type, keras.Layer, tf.Module, io.IOBase)
 
 
 def held_by(source: Any) -> Iterator[tuple[str, Any]]:
@@ -78,7 +80,9 @@ def snapshot_of_contents(source: Any) -> Callable[[], None]:
 
 
 def _is_open(holder: Any) -> bool:
-    return isinstance(getattr(holder, "__dict__", None), dict) and not isinstance(holder, _CLOSED)
+    """Not the insides of a lock or a pool of threads, say, whose counts belong to one process."""
+    is_ours = isinstance(holder, keras.utils.PyDataset | types.SimpleNamespace) or is_users(holder.__class__)
+    return is_ours and isinstance(getattr(holder, "__dict__", None), dict) and not isinstance(holder, _CLOSED)
 
 
 def _can_move(holder: Any, value: Any) -> bool:

@@ -99,6 +99,7 @@ class Data:
         reading = Reading(local_replicas(job.strategy), options.prefetch, job.is_saved)
         stream = Stream(seeded(make, options.seed), options.seed, reading, for_training=for_training)
         stream.step = self._step
+        job.at_its_end.callback(stream.release)
         if not for_training and options.eval_steps is None:
             stream.require_an_end(EVAL_STEPS_FIX)
         return stream

@@ -49,6 +49,7 @@ def _jumped(stream: Stream, remake: Remake, target: Position, state: Any) -> tup
     undo = resuming.snapshot_of_source(stream)
 
     def start_over() -> Stream:
+        stream.release()
         stream.opened = None
         return _remade(remake, undo)
 

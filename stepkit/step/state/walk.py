@@ -70,11 +70,12 @@ def _children(value: Any) -> Children:
         return [*_by_own_name(value.variables), *_attributes(value)]
     if isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
         return [("state", value.state)]
-    return _attributes(value) if isinstance(value, _OPEN_TYPES) or _is_users(value.__class__) else ()
+    return _attributes(value) if isinstance(value, _OPEN_TYPES) or is_users(value.__class__) else ()
 
 
 @functools.cache
-def _is_users(cls: type) -> bool:
+def is_users(cls: type) -> bool:
+    """Whether its objects may hold state of the user's."""
     # Plain functions, classes and modules are instances of built-in types, so they end here too.
     package = cls.__module__.partition(".")[0]
     if package not in sys.stdlib_module_names:
