@@ -25,6 +25,14 @@ class StackedFeed:
     stacks: list[Any]  # One for each of `components(batch)`.
     steps: int
 
+    @property
+    def size(self) -> int:
+        """In bytes, with a pointer for each string."""
+        return sum(
+            each.nbytes if isinstance(each, np.ndarray) else each.shape.num_elements() * each.dtype.size
+            for each in self.stacks
+        )
+
 
 @dataclass(frozen=True)
 class DeviceFeed:

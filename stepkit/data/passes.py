@@ -1,6 +1,7 @@
 """One pass over some data, and the feeds through which it hands batches to a graph."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class Ahead(NamedTuple):
 
     feed: int  # The batches that the next feed will be asked for.
     most: int
-    until: float  # By `time.perf_counter`.
+    seconds_left: Callable[[], float]
 
 
 @dataclass

@@ -77,7 +77,7 @@ class GraphPlan(Plan):
             ready = feed if self._gpu is None else staged(feed, self._gpu)
             if self.stream.reading.prefetch is not None:
                 self._background.wait()  # A feed that waits for its turn would count against the limit.
-            self._background.submit(lambda: run(ready), feed.steps)
+            self._background.submit(lambda: run(ready), feed.steps, feed.size)
             return feed.steps
         self._background.wait()
         steps = self._watched(traced, lambda: run(feed)) if traced.calls_python else run(feed)
@@ -96,12 +96,16 @@ class GraphPlan(Plan):
         self._quiet_steps[traced] = -math.inf if draws.used() else self._quiet_steps.get(traced, 0) + steps
         return steps
 
-    def _load_ahead(self, next_feed: int, most: int) -> None:
+    def _load_ahead(self, left: int, n: int) -> None:
+        """Within a call, what is loaded is soon handed on. After its last feed, the time goes into a reserve."""
         if self._feeds_from_host and (prefetch := self.stream.reading.prefetch) != 0:
-            until = max(self._background.busy_until, time.perf_counter() + _LEAST_LOADING_SECONDS)
-            self.stream.current.load_ahead(
-                Ahead(next_feed, min(most, prefetch or most, self.horizon - self.done), until)
-            )
+            until = time.perf_counter() + _LEAST_LOADING_SECONDS
+
+            def seconds_left() -> float:
+                return max(until - time.perf_counter(), 0.0 if left else self._background.seconds_left())
+
+            most = min(2 * n, prefetch or 2 * n, self.horizon - self.done)
+            self.stream.current.load_ahead(Ahead(left or n, most, seconds_left))
 
     def _on_its_device(self) -> AbstractContextManager[None]:
         return nullcontext()

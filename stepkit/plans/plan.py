@@ -48,7 +48,7 @@ class Plan(ABC):
                     if self.stream.reads_the_model and steps < left:
                         self.stream.look()
                     if not current.ended:
-                        self._load_ahead(left - steps or n, 2 * n)
+                        self._load_ahead(left - steps, n)
         finally:
             self._background.wait()
         self.is_cold = False
@@ -74,8 +74,8 @@ class Plan(ABC):
     @abstractmethod
     def _run_some(self, limit: int) -> int: ...
 
-    def _load_ahead(self, next_feed: int, most: int) -> None:  # noqa: B027
-        """While the last feed runs."""
+    def _load_ahead(self, left: int, n: int) -> None:  # noqa: B027
+        """While the latest feed runs, with `left` of the call's `n` steps yet to be fed."""
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The generators and counters that a source may move. Their states stand in for the batches that a resume skips."""
 
 import base64
+import ctypes
 import json
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,9 @@ from stepkit.compat.global_rng import derive_seed
 from stepkit.data.sources.attributes import around, counters_of, held_by
 
 States = dict[str, Any]  # By the generator's name.
+
+_MT19937_BYTES = 4 * 625  # Its words and its place among them.
+_last_read: dict[str, Any] = {}
 
 
 class _Access(NamedTuple):
@@ -99,6 +103,16 @@ def _of_legacy_numpy(generator: Any) -> _Access:
     return _Access(lambda: generator.get_state(legacy=False), generator.set_state, generator.seed)
 
 
+def _read_global_numpy() -> Any:
+    """To read its state takes 50 microseconds, for each batch, and to see that it has not moved takes one."""
+    bits = np.random.mtrand.get_bit_generator()
+    words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if type(bits) is np.random.MT19937 else None
+    known_words, state = _last_read.get("numpy", (None, None))
+    if words is None or words != known_words or state["has_gauss"]:
+        _last_read["numpy"] = words, (state := np.random.get_state(legacy=False))
+    return state
+
+
 def _of_numpy(bits: np.random.BitGenerator) -> _Access:
     def write(state: Any) -> None:
         bits.state = state
@@ -154,7 +168,7 @@ def _in(name: str, value: Any) -> Iterator[tuple[str, _Access]]:
 
 _GLOBAL = {
     "random": _of_python(lambda: random),
-    "np.random": _of_legacy_numpy(np.random),
+    "np.random": _of_legacy_numpy(np.random)._replace(read=_read_global_numpy),
     "tf.random": _of_python(lambda: tf_runtime.global_tensorflow_seed()[1]),
     "keras.random": _Access(_read_keras, _write_keras),
 }

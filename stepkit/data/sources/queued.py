@@ -82,7 +82,7 @@ class QueuedPass(Pass):
         most, size = min(ahead.most, self._room), sum(each.size for each in self._queue)
 
         def has_room() -> bool:
-            is_in_time = not self._queue or time.perf_counter() + self._load_seconds < ahead.until
+            is_in_time = not self._queue or self._load_seconds < ahead.seconds_left()
             return len(self._queue) < most and size < _QUEUE_BYTES and is_in_time and self._can_load()
 
         if has_room():
