@@ -18,7 +18,7 @@ from namespaces import Network, inside, why_no_network
 from verdicts import print_hardware, train_silently, verdict
 
 import stepkit
-from stepkit.compat.tf_cluster import Collective, launch_collectives_with
+from stepkit.compat.in_tensorflow.tf_cluster import Collective, launch_collectives_with
 
 BATCH = 64
 STEPS = 50

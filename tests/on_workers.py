@@ -13,7 +13,7 @@ from steps import Line, assert_same_run, fit, floats, points
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
 
 import stepkit
-from stepkit.distribute import cluster
+from stepkit.distribute.clusters import cluster
 
 
 def run_all(*names):

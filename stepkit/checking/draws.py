@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from stepkit.compat import tf_graphs
+from stepkit.compat.in_tensorflow import tf_graphs
 
 _PRIME = 65521
 _AXIS_FACTORS = (7919, 30011, 15013, 50021, 42013, 22003, 60013, 11003)

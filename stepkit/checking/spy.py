@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from stepkit.compat import keras_internals
 from stepkit.compat.functions import shadowed, unconverted
+from stepkit.compat.in_keras import keras_internals
 from stepkit.step.state.inventory import Inventory, Key, backing
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError
-from stepkit.distribute import slurm
+from stepkit.distribute.clusters import slurm
 
 Report = Callable[[Any], None]  # Hands a value to the parent, and returns at the child's next turn.
 

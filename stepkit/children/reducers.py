@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.compat import tf_copies
+from stepkit.compat.in_tensorflow import tf_copies
 from stepkit.step.state.walk import walk
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from stepkit.compat import tf_graphs
+from stepkit.compat.in_tensorflow import tf_graphs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

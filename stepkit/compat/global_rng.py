@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from stepkit.base.borrowing import borrowing
-from stepkit.compat import tf_runtime
+from stepkit.compat.in_tensorflow import tf_runtime
 
 
 def derive_seed(*parts: int | str, bits: int = 31) -> int:

@@ -5,8 +5,8 @@ from contextlib import contextmanager, nullcontext
 
 import keras
 
-from stepkit.compat import tf_runtime
 from stepkit.compat.global_rng import keeping_global_randomness
+from stepkit.compat.in_tensorflow import tf_runtime
 
 
 @contextmanager

@@ -9,9 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.compat import keras_training, patches, tf_data, tf_random
+from stepkit.compat import patches
 from stepkit.compat.functions import shadowed
 from stepkit.compat.global_rng import IsolatedRng, keeping_global_randomness
+from stepkit.compat.in_keras import keras_training
+from stepkit.compat.in_tensorflow import tf_data, tf_random
 from stepkit.compat.versions import UnsupportedVersion, is_untested, needing_private_names
 
 

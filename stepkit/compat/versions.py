@@ -37,7 +37,7 @@ def needing_private_names() -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError) as error:
-        is_ours = Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent == Path(__file__).parent
+        is_ours = Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(Path(__file__).parent)
         if is_ours and (isinstance(error, ImportError) or _is_upstream(error.obj)):
             raise UnsupportedVersion(f"a private name is gone ({error})") from error
         raise

@@ -1,7 +1,7 @@
 """Finds a split that is made anew in each pass, and so lets validation examples into training."""
 
 from stepkit.base.log import logger
-from stepkit.compat import tf_data
+from stepkit.compat.in_tensorflow import tf_data
 from stepkit.data.sources.datasets import DatasetPass
 from stepkit.data.stream import Stream
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.compat import tf_iterators
+from stepkit.compat.in_tensorflow import tf_iterators
 from stepkit.data.passes import CannotJump
 from stepkit.data.sources.attributes import snapshot_of_contents
 from stepkit.data.sources.generators import Generators

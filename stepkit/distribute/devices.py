@@ -10,9 +10,9 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.quiet import gpu_expected, quiet_start
-from stepkit.compat import tf_runtime
-from stepkit.distribute.cluster import Cluster, connect
-from stepkit.distribute.srun import share_of
+from stepkit.compat.in_tensorflow import tf_runtime
+from stepkit.distribute.clusters.cluster import Cluster, connect
+from stepkit.distribute.clusters.srun import share_of
 
 _TOO_LATE = (
     "TensorFlow fixes that at its first tensor, model or dataset. Make those inside the recipe's step and "

@@ -8,7 +8,7 @@ from stepkit.driver.batch_events import BatchEvents
 from stepkit.driver.job import Job
 from stepkit.driver.timing import CallSizer
 from stepkit.plans.plan import Plan
-from stepkit.report.display import Activity
+from stepkit.report.displays.display import Activity
 from stepkit.step.state.averaging import averaged_weights
 
 _GRACE_SECONDS = 0.5  # An evaluation that ends this soon is not given up for a signal.

@@ -10,7 +10,7 @@ from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.driver.interrupts import Interrupts
-from stepkit.driver.storage import Storage
+from stepkit.driver.saving.storage import Storage
 from stepkit.report.reporter import Reporter
 
 

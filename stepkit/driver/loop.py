@@ -7,7 +7,6 @@ from stepkit.base.epoch import Row, Values
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.data.sharing import also_undoing_draws
-from stepkit.driver.checkpointing import Checkpointer
 from stepkit.driver.evaluation import Evaluation, as_validation
 from stepkit.driver.hooks import call_hooks
 from stepkit.driver.interrupts import Request
@@ -15,6 +14,7 @@ from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import following_the_chief
 from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
+from stepkit.driver.saving.checkpointing import Checkpointer
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.stepper import Stepper
 from stepkit.optimize.learning_rates import optimizer_values

@@ -19,7 +19,7 @@ from stepkit.driver.timing import CallSizer
 from stepkit.optimize.learning_rates import optimizer_values
 from stepkit.optimize.updates import distinct, layers_in_module
 from stepkit.report import text
-from stepkit.report.display import Activity
+from stepkit.report.displays.display import Activity
 from stepkit.report.reporter import Reporter
 
 

@@ -13,17 +13,17 @@ from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.numerics import computing_with
 from stepkit.compat.self_test import require_working_patches
 from stepkit.distribute import devices
-from stepkit.distribute.cluster import Cluster, find_cluster
+from stepkit.distribute.clusters.cluster import Cluster, find_cluster
+from stepkit.distribute.clusters.workers import Workers
 from stepkit.distribute.coordinator import Coordinator
-from stepkit.distribute.workers import Workers
 from stepkit.driver.interrupts import Interrupts
 from stepkit.driver.job import Job
 from stepkit.driver.loop import Loop
 from stepkit.driver.multi_worker import await_uploads
+from stepkit.driver.saving.storage import open_storage
 from stepkit.driver.startup.changes import recorded_threads
 from stepkit.driver.startup.same_job import name_job
 from stepkit.driver.startup.start import Start
-from stepkit.driver.storage import open_storage
 from stepkit.report.reporter import reporting
 from stepkit.report.run import Run, Status
 from stepkit.store.metadata import glance_at_metadata

@@ -13,7 +13,7 @@ from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.specs import decode_spec, encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
-from stepkit.driver.python_state import STEP, read_states, write_states
+from stepkit.driver.saving.python_state import STEP, read_states, write_states
 from stepkit.optimize.health import Health
 from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.eager import EagerPlan

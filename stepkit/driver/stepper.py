@@ -2,10 +2,10 @@
 
 from stepkit.base.spans import parse_interval
 from stepkit.driver.batch_events import BatchEvents
-from stepkit.driver.checkpointing import Checkpointer
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
+from stepkit.driver.saving.checkpointing import Checkpointer
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence, CallSizer
 from stepkit.optimize.learning_rates import optimizer_values

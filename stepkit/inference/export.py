@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
-from stepkit.compat import keras_internals
+from stepkit.compat.in_keras import keras_internals
 from stepkit.inference.outputs import require_free, staged
 from stepkit.report.records import file_name
 from stepkit.step.record import record_of

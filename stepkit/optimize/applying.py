@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, listing
 from stepkit.base.log import logger
-from stepkit.compat import keras_internals, patches
+from stepkit.compat import patches
 from stepkit.compat.functions import shadowed, unconverted
-from stepkit.compat.nested_optimizers import is_multi_optimizer, updating_optimizers, with_inner_optimizers
+from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_keras.nested_optimizers import is_multi_optimizer, updating_optimizers, with_inner_optimizers
 from stepkit.distribute.replicas import sum_over_replicas
 from stepkit.optimize.gradients import Gradients, are_finite, times
 from stepkit.optimize.kernels import updating_with_kernels

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from stepkit.compat import keras_internals, tf_graphs
 from stepkit.compat.functions import shadowed
-from stepkit.compat.nested_optimizers import updating_optimizers
+from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_keras.nested_optimizers import updating_optimizers
+from stepkit.compat.in_tensorflow import tf_graphs
 from stepkit.compat.versions import has_other_settings, trying_speed_up
 
 _DTYPES = (tf.float32, tf.float64)  # A GPU has no such kernel for bfloat16.

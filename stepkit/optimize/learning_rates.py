@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
-from stepkit.compat import keras_internals
-from stepkit.compat.nested_optimizers import by_rate_name
+from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_keras.nested_optimizers import by_rate_name
 from stepkit.optimize.loss_scale import scaling_values
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory, Owner

@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.compat import keras_internals, keras_rebuilding
 from stepkit.compat.functions import unconverted
-from stepkit.compat.nested_optimizers import updating_optimizers
+from stepkit.compat.in_keras import keras_internals, keras_rebuilding
+from stepkit.compat.in_keras.nested_optimizers import updating_optimizers
 from stepkit.optimize.updates import distinct
 from stepkit.step.state.inventory import backing
 from stepkit.step.state.newborn import note_first_values

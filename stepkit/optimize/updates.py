@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.compat import keras_internals
+from stepkit.compat.in_keras import keras_internals
 from stepkit.step.state.walk import VARIABLE_TYPES, is_container, walk
 
 _EXAMPLE = '{"loss": (self.model, self.optimizer)}'

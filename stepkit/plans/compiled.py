@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
-from stepkit.compat import tf_runtime
+from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
 from stepkit.data.stream import Stream

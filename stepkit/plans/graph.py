@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat import tf_runtime
 from stepkit.compat.global_rng import derive_seed
+from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.data.batches import DeviceFeed, StackedFeed, staged
 from stepkit.data.passes import Ahead, IteratorFeed
 from stepkit.data.stream import Stream

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.compat import tf_graphs
+from stepkit.compat.in_tensorflow import tf_graphs
 
 _GRADIENT_SCOPES = ("gradient_tape/", "gradients/")  # Those ops use the indices of the forward pass again.
 

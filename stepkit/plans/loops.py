@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from stepkit.compat import tf_runtime
+from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.data.batches import DeviceFeed, StackedFeed, components, from_components
 from stepkit.data.passes import IteratorFeed
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
-from stepkit.compat import tf_graphs
+from stepkit.compat.in_tensorflow import tf_graphs
 from stepkit.compat.versions import trying_speed_up
 from stepkit.plans.compiled import CannotCompile, FusedPlan, XlaPlan
 from stepkit.plans.graph import GraphPlan

@@ -9,13 +9,13 @@ from stepkit.base.errors import RunFailed
 from stepkit.base.log import sending_messages_to
 from stepkit.base.urls import without_secrets
 from stepkit.report import text
-from stepkit.report.display import Activity, PlainDisplay, QuietDisplay, SilentDisplay
+from stepkit.report.displays.display import Activity, PlainDisplay, QuietDisplay, SilentDisplay
+from stepkit.report.displays.kernel import is_notebook
+from stepkit.report.displays.notebook import NotebookDisplay
+from stepkit.report.displays.terminal import open_terminal
 from stepkit.report.grids import Grid
-from stepkit.report.kernel import is_notebook
 from stepkit.report.log_file import stamped
-from stepkit.report.notebook import NotebookDisplay
 from stepkit.report.records import Records
-from stepkit.report.terminal import open_terminal
 from stepkit.store.folder import RunFolder
 
 

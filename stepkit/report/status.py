@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
+from stepkit.report.displays.kernel import Output, is_notebook
 from stepkit.report.html import markup
-from stepkit.report.kernel import Output, is_notebook
 
 
 @contextmanager

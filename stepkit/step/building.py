@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.compat import keras_internals
 from stepkit.compat.functions import shadowed
+from stepkit.compat.in_keras import keras_internals
 from stepkit.step.state.inventory import Inventory
 
 

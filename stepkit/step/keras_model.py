@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from stepkit.base.epoch import Values
 from stepkit.base.errors import StepkitError
-from stepkit.compat import keras_internals, keras_training
 from stepkit.compat.functions import unconverted
+from stepkit.compat.in_keras import keras_internals, keras_training
 from stepkit.distribute.replicas import replica_count, row_count, sum_over_replicas
 from stepkit.step.logs.metrics import Metrics, flattened, unflattened
 from stepkit.step.logs.sums import Last

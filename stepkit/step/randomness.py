@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.compat import tf_runtime
 from stepkit.compat.functions import unconverted
 from stepkit.compat.global_rng import derive_seed
+from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.step.raw_random import RawRandom
 from stepkit.step.state.inventory import Inventory, backing, replica_parts
 

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
-from stepkit.compat import tf_random, tf_runtime
 from stepkit.compat.global_rng import derive_seed
+from stepkit.compat.in_tensorflow import tf_random, tf_runtime
 
 _DRAW_STRIDE = 2**32  # Philox blocks set aside for one op.
 _LOOP_FACTOR = 65_537

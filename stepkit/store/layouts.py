@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from stepkit.compat import keras_internals, keras_slots
-from stepkit.compat.nested_optimizers import updating_optimizers, with_inner_optimizers
+from stepkit.compat.in_keras import keras_internals, keras_slots
+from stepkit.compat.in_keras.nested_optimizers import updating_optimizers, with_inner_optimizers
 from stepkit.step.state.inventory import Inventory, Key, Owner, backing
 
 UNHELD = "?"  # Stands for the owner of a variable that the step does not hold.

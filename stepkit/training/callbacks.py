@@ -13,9 +13,9 @@ from stepkit.base.errors import listing
 from stepkit.base.events import Listener
 from stepkit.base.log import logger
 from stepkit.base.options import Options
-from stepkit.compat import keras_training
 from stepkit.compat.global_rng import seed_globals
-from stepkit.driver.python_state import by_class_name
+from stepkit.compat.in_keras import keras_training
+from stepkit.driver.saving.python_state import by_class_name
 from stepkit.driver.step_runner import StepRunner
 from stepkit.step.logs.metrics import unflattened
 from stepkit.training.callback_state import CallbackState

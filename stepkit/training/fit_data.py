@@ -13,7 +13,8 @@ from stepkit.base.errors import StepkitError
 from stepkit.base.events import is_stateful
 from stepkit.base.log import logger
 from stepkit.base.options import Options
-from stepkit.compat import keras_training, tf_shuffles
+from stepkit.compat.in_keras import keras_training
+from stepkit.compat.in_tensorflow import tf_shuffles
 from stepkit.data.sources.arrays import Arrays
 from stepkit.data.sources.opening import EachPass
 from stepkit.data.sources.own_rows import OwnRows

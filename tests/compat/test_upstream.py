@@ -11,12 +11,15 @@ from processes import ROOT
 from steps import mlp
 
 from stepkit import StepkitError
-from stepkit.compat import keras_internals, patches, tf_data, tf_graphs, tf_runtime
+from stepkit.compat import patches
+from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_tensorflow import tf_data, tf_graphs, tf_runtime
 
 
 def test_no_other_module_imports_private_names():
     private = re.compile(r"tensorflow\.python|keras\.src|tf\.__internal__")
-    users = {path.parent.name for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text())}
+    paths = (path for path in (ROOT / "stepkit").rglob("*.py") if private.search(path.read_text()))
+    users = {path.relative_to(ROOT / "stepkit").parts[0] for path in paths}
     assert users == {"compat"}
 
 

@@ -12,7 +12,9 @@ from processes import ROOT
 from steps import Line, fit, floats
 
 from stepkit import StepkitError
-from stepkit.compat import keras_training, patches, self_test, tf_runtime, versions
+from stepkit.compat import patches, self_test, versions
+from stepkit.compat.in_keras import keras_training
+from stepkit.compat.in_tensorflow import tf_runtime
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from tensorflow.python.framework import config, kernels
 import stepkit
 from stepkit import StepkitError
 from stepkit.compat.advice import explaining_tensorflow
-from stepkit.distribute import cluster, cudnn_rnns, devices
+from stepkit.distribute import cudnn_rnns, devices
+from stepkit.distribute.clusters import cluster
 from stepkit.plans import loops
 
 

@@ -8,8 +8,8 @@ from steps import Line, fit, floats
 
 import stepkit
 from stepkit import StepkitError
-from stepkit.distribute import srun
-from stepkit.distribute.slurm import expand_counts, expand_hosts, read_task
+from stepkit.distribute.clusters import srun
+from stepkit.distribute.clusters.slurm import expand_counts, expand_hosts, read_task
 from stepkit.driver.startup.same_job import name_job
 from stepkit.training.train import resolve
 

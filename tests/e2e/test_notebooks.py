@@ -164,7 +164,7 @@ report""")
 
 
 def test_ipython_in_a_terminal_is_no_notebook():
-    code = "from stepkit.report.kernel import is_notebook; print(is_notebook())"
+    code = "from stepkit.report.displays.kernel import is_notebook; print(is_notebook())"
     assert run(sys.executable, "-m", "IPython", "--ipython-dir=.", "-c", code).stdout.endswith("False\n")
 
 

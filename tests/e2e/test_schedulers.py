@@ -10,7 +10,7 @@ from processes import PATIENCE_SECONDS, RECIPES, ROOT
 from slurm_cluster import Slurm, why_no_slurm
 from steps import ending, facts
 
-from stepkit.distribute.cluster import find_cluster
+from stepkit.distribute.clusters.cluster import find_cluster
 
 SIGN_IN = f"python {RECIPES / 'signing_in.py'}"
 # It cannot finish before the signal, which is ready for it once the file `training` is there.

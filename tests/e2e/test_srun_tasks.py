@@ -12,8 +12,9 @@ from processes import PATIENCE_SECONDS, RECIPES, Command
 from steps import facts
 
 from stepkit.children.child import Child
-from stepkit.distribute import cluster as clusters
-from stepkit.distribute import devices, roll, srun
+from stepkit.distribute import devices
+from stepkit.distribute.clusters import cluster as clusters
+from stepkit.distribute.clusters import roll, srun
 
 
 def variables(rank, count=2, step=0, host="127.0.0.1"):

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from stepkit.distribute.srun import find_workers
+from stepkit.distribute.clusters.srun import find_workers
 
 found = find_workers(lambda: sys.argv[1], float(sys.argv[2]))
 told = [int(os.environ["SLURM_PROCID"]), os.environ.get("SLURMD_NODENAME"), found and vars(found)]

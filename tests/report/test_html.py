@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import stepkit
-from stepkit.report import notebook
-from stepkit.report.display import Activity
+from stepkit.report.displays import notebook
+from stepkit.report.displays.display import Activity
 from stepkit.report.grids import grids_of
 from stepkit.report.html.chart import chart
 from stepkit.report.html.markup import BLUE, RED

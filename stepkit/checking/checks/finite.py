@@ -15,7 +15,7 @@ import tensorflow as tf
 from stepkit.checking.findings import Finding, fault, last_place, some_of
 from stepkit.checking.probe import Probe, values_of
 from stepkit.checking.survey import Survey
-from stepkit.compat import tf_graphs
+from stepkit.compat.in_tensorflow import tf_graphs
 from stepkit.data.batches import as_tensors, components
 from stepkit.plans.graph import GraphPlan
 

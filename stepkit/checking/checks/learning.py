@@ -9,7 +9,7 @@ import keras
 from stepkit.checking.findings import Finding, fault, some_of, warning
 from stepkit.checking.probe import Probe, changed_keys, values_of
 from stepkit.checking.spy import Spy
-from stepkit.compat import keras_internals
+from stepkit.compat.in_keras import keras_internals
 from stepkit.optimize.updates import layers_in_module
 from stepkit.step.state.inventory import Key, backing
 

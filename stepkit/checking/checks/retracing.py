@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from stepkit.checking.findings import Finding, fault
 from stepkit.checking.probe import Probe, Subject
 from stepkit.checking.survey import Survey
-from stepkit.compat import patches, tf_graphs
+from stepkit.compat import patches
+from stepkit.compat.in_tensorflow import tf_graphs
 from stepkit.step.state.inventory import rolled_back
 
 _LEAST_BATCHES = 4

@@ -15,7 +15,7 @@ from stepkit.data.images.classes import classes_in, labels_of, one_hot_as_number
 from stepkit.data.images.folders import in_folder
 from stepkit.data.images.image_set import ImageSet, Splits
 from stepkit.data.images.inspection import Inspection
-from stepkit.data.images.pairs import in_paired_folders
+from stepkit.data.images.paired.pairs import in_paired_folders
 from stepkit.data.images.pixels import Shape
 from stepkit.data.images.query import ImageQuery, asked_shape
 from stepkit.data.sources.arrays import Arrays

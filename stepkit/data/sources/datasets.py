@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat import tf_data
 from stepkit.compat.functions import unconverted
+from stepkit.compat.in_tensorflow import tf_data
 from stepkit.data.passes import IteratorFeed, Mark, Pass, Reading
 from stepkit.data.sources.saved_iterators import IteratorSaver
 

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from stepkit.compat import tf_runtime
 from stepkit.compat.global_rng import derive_seed
+from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.data.sources.attributes import around, counters_of, held_by
 
 States = dict[str, Any]  # By the generator's name.

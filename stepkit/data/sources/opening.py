@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.compat import tf_data
 from stepkit.compat.global_rng import IsolatedRng
+from stepkit.compat.in_tensorflow import tf_data
 from stepkit.data.passes import Pass, Reading
 from stepkit.data.sources.arrays import Arrays, ArraysPass
 from stepkit.data.sources.cached import CachedPass

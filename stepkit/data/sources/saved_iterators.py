@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import listing
-from stepkit.compat import tf_iterators, tf_shuffles
+from stepkit.compat.in_tensorflow import tf_iterators, tf_shuffles
 from stepkit.data.batches import components, fingerprint, from_components
 from stepkit.data.passes import CannotJump, IteratorFeed, Mark, Reading
 

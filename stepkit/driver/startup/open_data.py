@@ -3,22 +3,22 @@
 import functools
 from typing import Any
 
-from stepkit.compat.tf_shuffles import with_shuffles_rewound
+from stepkit.compat.in_tensorflow.tf_shuffles import with_shuffles_rewound
 from stepkit.data import resuming
 from stepkit.data.leaks import warn_of_leaky_split
 from stepkit.data.passes import Reading
 from stepkit.data.sharing import SharedGenerators
 from stepkit.data.stream import Position, Stream
 from stepkit.distribute.replicas import local_replicas
-from stepkit.driver.data_state import DATA, EVAL_DATA
 from stepkit.driver.evaluation import EVAL_STEPS_FIX
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
+from stepkit.driver.saving.data_state import DATA, EVAL_DATA
 from stepkit.driver.startup.building import seeded
 from stepkit.driver.startup.replay import resumed, resumed_evaluations
 from stepkit.driver.startup.same_job import require_same_data
 from stepkit.driver.step_runner import StepRunner
-from stepkit.report.kernel import is_notebook
+from stepkit.report.displays.kernel import is_notebook
 
 
 class Data:

@@ -12,7 +12,7 @@ from stepkit.data.stream import Position, Stream
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.report import text
-from stepkit.report.display import Activity
+from stepkit.report.displays.display import Activity
 
 _PATIENCE_SECONDS = 60.0
 _SETTLING_SECONDS = 3.0  # The first batches are slow while buffers fill.

@@ -11,7 +11,7 @@ from stepkit.data.stream import Position, Stream
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import checkpoint_from_chief
 from stepkit.driver.progress import Progress, as_saved, from_saved, planned_steps
-from stepkit.driver.python_state import stateful_parts, write_states
+from stepkit.driver.saving.python_state import stateful_parts, write_states
 from stepkit.driver.startup.building import BuildSettings, build_step
 from stepkit.driver.startup.changes import metadata_of, review_changes
 from stepkit.driver.startup.open_data import Data

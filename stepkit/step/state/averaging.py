@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat import keras_internals
-from stepkit.compat.nested_optimizers import updating_optimizers
+from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_keras.nested_optimizers import updating_optimizers
 from stepkit.step.record import record_of
 from stepkit.step.state.inventory import Inventory, backing, replica_parts, rolled_back, snapshot_of
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from stepkit.compat import keras_internals
+from stepkit.compat.in_keras import keras_internals
 from stepkit.step.record import StepRecord
 from stepkit.step.state.lookup_tables import snapshot_of_tables, table_in
 from stepkit.step.state.walk import VARIABLE_TYPES, walk

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.compat import tf_tables
+from stepkit.compat.in_tensorflow import tf_tables
 
 MUTABLE_TYPES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 TABLE_TYPES = (tf.lookup.StaticHashTable, *MUTABLE_TYPES)

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from stepkit.compat import keras_internals
+from stepkit.compat.in_keras import keras_internals
 from stepkit.step.state.walk import walk
 
 

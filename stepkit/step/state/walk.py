@@ -13,8 +13,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.compat import keras_internals
-from stepkit.compat.nested_optimizers import with_inner_optimizers
+from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_keras.nested_optimizers import with_inner_optimizers
 
 Path = tuple[str, ...]
 Children = Iterable[tuple[str, Any]]

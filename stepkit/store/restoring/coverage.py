@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from stepkit.base.selection import Selection
-from stepkit.compat import keras_internals
+from stepkit.compat.in_keras import keras_internals
 from stepkit.optimize.slots import keep_slots_for, offered_to
 from stepkit.step.state.inventory import Inventory, Key, Owner, backing
 from stepkit.step.state.walk import walk

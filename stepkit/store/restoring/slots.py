@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.selection import Selection
-from stepkit.compat.keras_slots import SCALARS
+from stepkit.compat.in_keras.keras_slots import SCALARS
 from stepkit.step.state.inventory import Key, Owner
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.layouts import UNHELD, Layout, Naming, Slot

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stepkit.report import text
-from stepkit.report.display import Activity, PlainDisplay, Unfailing
+from stepkit.report.displays.display import Activity, PlainDisplay, Unfailing
 
 
 def open_terminal(*, debugging: bool) -> PlainDisplay:

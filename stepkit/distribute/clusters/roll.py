@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from stepkit.distribute.slurm import Task
+from stepkit.distribute.clusters.slurm import Task
 
 _PORTS = range(20_000, 30_000)  # Below those that Linux and Kubernetes hand out.
 _PORTS_TO_TRY = 8

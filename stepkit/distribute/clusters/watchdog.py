@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from stepkit.compat import tf_cluster
+from stepkit.compat.in_tensorflow import tf_cluster
 
 _POLL_SECONDS = 0.25
 

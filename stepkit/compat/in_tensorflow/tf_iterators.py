@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat.tf_graphs import is_stateful
+from stepkit.compat.in_tensorflow.tf_graphs import is_stateful
 
 _IGNORE_EXTERNAL_STATE = 1  # TensorFlow's own check refuses harmless ops, and fills the screen as it does.
 _KEEPS_NO_STATE = re.compile(

@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import Diverged, RunFailed, StepkitError
-from stepkit.compat import tf_cluster
-from stepkit.distribute.cluster import Cluster
+from stepkit.compat.in_tensorflow import tf_cluster
+from stepkit.distribute.clusters.cluster import Cluster
+from stepkit.distribute.clusters.watchdog import watchdog_of
 from stepkit.distribute.coordinator import Coordinator, Value
-from stepkit.distribute.watchdog import watchdog_of
 
 _POLL_SECONDS = 0.5  # Between polls, Python handles signals.
 _GRACE_SECONDS = 5.0  # For the others to hear of a fault, before their collective ops are aborted.

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 
 from stepkit.base.errors import StepkitError
-from stepkit.compat.keras_internals import is_tracking_attribute, trained_variables
-from stepkit.compat.keras_slots import SCALARS, purposes
-from stepkit.compat.nested_optimizers import with_inner_optimizers
+from stepkit.compat.in_keras.keras_internals import is_tracking_attribute, trained_variables
+from stepkit.compat.in_keras.keras_slots import SCALARS, purposes
+from stepkit.compat.in_keras.nested_optimizers import with_inner_optimizers
 
 _Place = tuple[int, str, int | None, int]  # The optimizer, the role, the trained variable, and a count among equals.
 

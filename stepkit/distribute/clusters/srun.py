@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from stepkit.base.errors import RunFailed
 from stepkit.base.log import logger
-from stepkit.distribute import roll
-from stepkit.distribute.slurm import MODE, Task, read_mode, read_task
+from stepkit.distribute.clusters import roll
+from stepkit.distribute.clusters.slurm import MODE, Task, read_mode, read_task
 
 _POLL_SECONDS = 0.2
 _SILENCE_SECONDS = 60.0  # The other tasks may run something else, or have ended.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from stepkit.compat.keras_internals import is_tracking_attribute, trained_variables
+from stepkit.compat.in_keras.keras_internals import is_tracking_attribute, trained_variables
 
 SCALARS = ("iteration", "learning_rate")
 

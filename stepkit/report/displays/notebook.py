@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 
 from stepkit.base.epoch import Row
 from stepkit.report import text
-from stepkit.report.display import Activity, PlainDisplay
+from stepkit.report.displays.display import Activity, PlainDisplay
+from stepkit.report.displays.kernel import Output
 from stepkit.report.html import markup
 from stepkit.report.html.curves import Curves
 from stepkit.report.html.pictures import pictures
-from stepkit.report.kernel import Output
 
 _BYTES_PER_SECOND = 250_000
 _MOST_TIME_SHARE = 0.02  # Of the run's time, for drawing.

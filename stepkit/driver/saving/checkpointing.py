@@ -8,11 +8,11 @@ from typing import Any
 from stepkit.base.errors import Diverged, RunFailed
 from stepkit.base.log import logger
 from stepkit.base.spans import parse_interval
-from stepkit.driver.data_state import data_states
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import parts_of_other_workers
 from stepkit.driver.progress import Progress, as_saved
-from stepkit.driver.python_state import read_states, stateful_parts
+from stepkit.driver.saving.data_state import data_states
+from stepkit.driver.saving.python_state import read_states, stateful_parts
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence
 from stepkit.optimize.loss_scale import SKIP_LIMIT

@@ -16,8 +16,8 @@ import tensorflow as tf
 from stepkit.base.errors import RunFailed, StepkitError, listing
 from stepkit.base.log import logger
 from stepkit.base.quiet import quiet_start
-from stepkit.compat import tf_cluster
-from stepkit.distribute import slurm, srun
+from stepkit.compat.in_tensorflow import tf_cluster
+from stepkit.distribute.clusters import slurm, srun
 
 _JOBS = ("chief", "worker")
 _POLL_SECONDS = 0.1

@@ -11,11 +11,11 @@ import numpy as np
 
 from stepkit.base.errors import StepkitError, shown
 from stepkit.base.log import with_progress
-from stepkit.data.images import doubts
 from stepkit.data.images.folders import of_files
 from stepkit.data.images.image_set import ImageSet, Splits
 from stepkit.data.images.masks import is_in_colours
-from stepkit.data.images.matching import matched_splits
+from stepkit.data.images.paired import doubts
+from stepkit.data.images.paired.matching import matched_splits
 from stepkit.data.images.pixels import Content, Frame, Header, Shape, frame_for, header_of_file, pixels_in_frame
 from stepkit.data.images.query import ImageQuery, Key, asked_shape
 

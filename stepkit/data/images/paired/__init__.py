@@ -1,0 +1,1 @@
+"""Folders whose images belong together by name, such as photos and their masks."""

@@ -1,0 +1,1 @@
+"""Several machines: finding the other workers, and staying in step with them."""
