@@ -49,11 +49,12 @@ def feed_of_one(batch: Any) -> StackedFeed:
     return StackedFeed(spec_of(batch), [np.asarray(each)[None] for each in components(batch)], 1)
 
 
-def staged(feed: StackedFeed, device: str) -> StackedFeed:
-    """With its numbers copied to the device, while the feed before it still runs. Text and int32 stay on the host."""
+def staged(feed: StackedFeed, device: str | None) -> StackedFeed:
+    """As tensors on the device, while the feed before it still runs. Text and int32 stay on the host."""
     stacks = list(map(tf.convert_to_tensor, feed.stacks, [each.dtype for each in components(feed.spec)]))
-    with tf.device(device):
-        stacks = [each if each.dtype in (tf.string, tf.int32) else tf.identity(each) for each in stacks]
+    if device is not None:
+        with tf.device(device):
+            stacks = [each if each.dtype in (tf.string, tf.int32) else tf.identity(each) for each in stacks]
     return StackedFeed(feed.spec, stacks, feed.steps)
 
 

@@ -64,7 +64,7 @@ class GraphPlan(Plan):
             self._background.wait()
             self._loops[key] = self.loop_makers[type(feed)](traced.spec, self._step_of(traced, feed))
             self.traces += 1
-        loop, call = self._loops[key], self._call(traced, limit)
+        loop, call = self._loops[key], self._call(traced, limit if isinstance(feed, IteratorFeed) else feed.steps)
 
         def run(feed: Feed) -> int:
             with self._on_its_device():
@@ -74,7 +74,7 @@ class GraphPlan(Plan):
 
         self._feeds_from_host = isinstance(feed, StackedFeed)
         if isinstance(feed, StackedFeed) and self._overlaps(traced, feed):
-            ready = feed if self._gpu is None else staged(feed, self._gpu)
+            ready = staged(feed, self._gpu)
             if self.stream.reading.prefetch is not None:
                 self._background.wait()  # A feed that waits for its turn would count against the limit.
             self._background.submit(lambda: run(ready), feed.steps, feed.size)

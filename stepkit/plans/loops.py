@@ -46,7 +46,7 @@ def over_stacked(spec: Any, step: Step) -> Loop:
 
     def run(feed: StackedFeed, call: Call) -> tuple[int, tf.Tensor]:
         stacks = [tf.convert_to_tensor(stack, each.dtype) for stack, each in zip(feed.stacks, stacked, strict=True)]
-        return feed.steps, concrete(stacks, call._replace(limit=tf.constant(feed.steps)))
+        return feed.steps, concrete(stacks, call)
 
     return run
 
@@ -80,8 +80,7 @@ def over_device_data(spec: Any, step: Step) -> Loop:
         return _repeat(step, call, batch_at)
 
     def run(feed: DeviceFeed, call: Call) -> tuple[int, tf.Tensor]:
-        limit = tf.constant(feed.steps)
-        return feed.steps, loop(feed.arrays, feed.order, tf.constant(feed.first), call._replace(limit=limit))
+        return feed.steps, loop(feed.arrays, feed.order, tf.constant(feed.first), call)
 
     return run
 
