@@ -45,9 +45,8 @@ class IsolatedRng:
     """
 
     def __init__(self, *source: int | str) -> None:
-        seed = derive_seed(*source)
-        self._python = random.Random(seed).getstate()
-        self._numpy: Any = np.random.RandomState(seed).get_state()
+        self._seed = seed = derive_seed(*source)
+        self._other: tuple[Any, Any] | None = None  # Of Python and NumPy. To seed them is quicker than to make one.
         self._tensorflow: tuple[Any, Any, Any] = (seed, random.Random(seed), None)
 
     def __enter__(self) -> None:
@@ -58,9 +57,13 @@ class IsolatedRng:
 
     def _swap(self) -> None:
         outer = random.getstate(), np.random.get_state()
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        self._python, self._numpy = outer
+        if self._other is None:
+            random.seed(self._seed)
+            np.random.seed(self._seed)
+        else:
+            random.setstate(self._other[0])
+            np.random.set_state(self._other[1])
+        self._other = outer
         self._tensorflow = tf_runtime.swap_global_randomness(self._tensorflow)
 
 
