@@ -66,7 +66,8 @@ class ProgressLogger:
     def epoch(self, row: Row, steps: int, sizer: CallSizer) -> None:
         seconds, self._epoch_began = time.monotonic() - self._epoch_began, time.monotonic()
         self._measured_length = steps
-        note = ", ".join([text.duration(seconds), *text.speed(sizer.steps_per_second, sizer.waiting)])
+        notes = ((text.duration, seconds), (text.rate, sizer.steps_per_second), (text.waiting, sizer.waiting))
+        note = ", ".join(in_words(value) for in_words, value in notes if value is not None)
         title = f"{self._epoch_title(row['epoch'])}  step {row['iteration']:,}"
         self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})", self._steady(row))
 

@@ -32,7 +32,5 @@ def joined(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value}" for name, value in pairs(values))
 
 
-def speed(steps_per_second: float | None, waiting: float | None) -> list[str]:
-    """As far as it is known."""
-    known = [] if steps_per_second is None else [rate(steps_per_second)]
-    return known if waiting is None else [*known, f"{waiting:.0%} waiting on input"]
+def waiting(share: float) -> str:
+    return f"{share:.0%} waiting on input"

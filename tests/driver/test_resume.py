@@ -29,6 +29,7 @@ from steps import (
 
 import stepkit
 from stepkit import Arrays, EachPass, StepkitError
+from stepkit.store.metadata import FORMAT
 
 DATA = [floats(1, 1)] * 3
 
@@ -304,9 +305,9 @@ def test_a_lost_history_is_named_and_training_goes_on(capsys):
 def test_a_later_format_is_refused(file):
     fit(Line, DATA, run_dir="run")
     path = Path("run", file)
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": FORMAT + 1}))
     for attempt in ({"run_dir": "run"}, {"init_from": "run"}):
-        with pytest.raises(StepkitError, match=r"format 3.*Upgrade stepkit"):
+        with pytest.raises(StepkitError, match=rf"format {FORMAT + 1}.*Upgrade stepkit"):
             fit(Line, DATA, epochs=2, **attempt)
     assert checkpoints("run") == [3]
 

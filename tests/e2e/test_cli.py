@@ -161,6 +161,7 @@ recipe =""",
     shown = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", raw.decode())
     assert process.returncode == 0 and shown.startswith("devices"), shown
     assert re.search(r"epoch 2/2  ━.* \d/8  [\d.]+ steps/s  [\d.]+s left\s+\[bold\]x\[/nothing\] 1", shown)
+    assert re.search(r"nothing\] 1  \(\d+% waiting on input\)", shown)
     assert "runs/[red]" in shown and "OP_REQUIRES failed" in shown
     assert raw.rfind(b"\x1b[?25h") > raw.rfind(b"\x1b[?25l")  # The cursor is shown again.
 

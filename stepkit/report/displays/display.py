@@ -24,10 +24,15 @@ class Activity:
 
     def figures(self) -> str:
         figures = [f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"]
-        figures += text.speed(self.steps_per_second, self.waiting)
+        if self.steps_per_second is not None:
+            figures.append(text.rate(self.steps_per_second))
         if self.seconds_left is not None:
             figures.append(f"{text.duration(self.seconds_left)} left")
         return "  ".join(figures)
+
+    def remark(self) -> str:
+        """For the end of a line."""
+        return "" if self.waiting is None else f"  ({text.waiting(self.waiting)})"
 
 
 class PlainDisplay:
@@ -41,7 +46,9 @@ class PlainDisplay:
         return time.monotonic() - self._last_shown >= self.seconds_between_activity
 
     def activity(self, activity: Activity) -> None:
-        self.line(f"  {activity.title}  {activity.figures()}  {text.joined(activity.values)}".rstrip())
+        self.line(
+            f"  {activity.title}  {activity.figures()}  {text.joined(activity.values)}".rstrip() + activity.remark()
+        )
 
     def summary(self, rows: list[tuple[str, str]]) -> None:
         width = max(len(label) for label, _ in rows)

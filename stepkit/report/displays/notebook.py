@@ -115,7 +115,7 @@ class NotebookDisplay(PlainDisplay):
         if (now := self._activity) is None:
             return ""
         own_share = now.done / now.total if now.total else None
-        figures = now.figures().split("  ") if now.done or now.total else []
+        figures = (now.figures() + now.remark()).split("  ") if now.done or now.total else []
         return (
             markup.row([markup.span(now.title, markup.BOLD), *map(markup.escaped, figures)])
             + markup.bar(own_share if self._share is None else self._share)

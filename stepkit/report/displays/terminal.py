@@ -37,7 +37,7 @@ class TerminalDisplay(PlainDisplay):
             ProgressBar(activity.total, activity.done, width=max(10, min(40, self._console.width - 62))),
             Text(activity.figures(), no_wrap=True),
         )
-        self._live.update(Group(bar, _styled(activity.values)))
+        self._live.update(Group(bar, _styled(activity.values).append(activity.remark(), "yellow")))
         self._live.start()
         self._live.refresh()
         self._last_shown = time.monotonic()
