@@ -52,6 +52,8 @@ def source_of(
 ) -> Any:
     if isinstance(x, tf.distribute.DistributedDataset):
         raise StepkitError("x is a distributed dataset. Pass the tf.data.Dataset itself: stepkit splits each batch.")
+    if _is_of_grain(x):  # Keras's adapter for it is absent or broken in some versions, and adds nothing here.
+        x = EachPass(lambda _, loader=x: loader)
     if isinstance(x, Arrays | EachPass | OwnRows | types.GeneratorType):
         if y is not None or sample_weight is not None or class_weight is not None:
             raise StepkitError(
@@ -66,9 +68,14 @@ def source_of(
     if (found := keras_training.dense_arrays_in(adapter)) is not None:
         return Arrays(*found, shuffle=shuffle)
     if not any(isinstance(each, tf.SparseTensor) or hasattr(each, "nnz") for each in keras.tree.flatten((x, y))):
-        return EachPass(lambda _: adapter.get_numpy_iterator())  # A loader of PyTorch's or Grain's.
+        return EachPass(lambda _: adapter.get_numpy_iterator())  # A loader of PyTorch's.
     adapter = keras_training.data_adapter(x, y, sample_weight, batch_size, steps, shuffle, class_weight)
     return EachPass(lambda _: adapter.get_tf_dataset())
+
+
+def _is_of_grain(x: Any) -> bool:
+    kinds = (each for each in type(x).__mro__ if each.__module__.startswith("grain."))
+    return any(each.__name__ in ("MapDataset", "IterDataset", "DataLoader") for each in kinds)
 
 
 class _PyDatasetAsInFit(keras.utils.PyDataset):  # type: ignore[misc]

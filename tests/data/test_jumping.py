@@ -278,9 +278,6 @@ def test_evaluation_data_that_shuffles_is_not_read_once_for_each_epoch(eval_data
 
 @pytest.mark.parametrize("source", ["py dataset", "grain"])
 def test_fit_jumps_too(source, capsys):
-    if source == "grain":
-        pytest.importorskip("keras.src.trainers.data_adapters.grain_dataset_adapter", reason="This Keras lacks Grain")
-
     def trained(epochs, **options):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
