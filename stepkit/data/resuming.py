@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow import tf_iterators
-from stepkit.data.passes import CannotJump
+from stepkit.data.passes import CannotJump, Pass
 from stepkit.data.sources.attributes import snapshot_of_contents
 from stepkit.data.sources.generators import Generators
 from stepkit.data.sources.opening import EachPass, batches_of
@@ -29,9 +29,7 @@ def trail_of(stream: Stream) -> State:
 def state_of(stream: Stream, *, is_last: bool) -> State | None:
     """None where the position says it all."""
     current = stream.current
-    if (stream.passes_are_independent and current.skips_freely) or (
-        current.ended and isinstance(stream.source, EachPass)
-    ):
+    if (stream.passes_are_independent and current.skips_freely) or starts_the_next_pass(stream, current):
         return None
     try:
         return {"mark": current.mark(is_last=is_last), "latest": current.latest_draws(), **trail_of(stream)}
@@ -41,8 +39,6 @@ def state_of(stream: Stream, *, is_last: bool) -> State | None:
 
 def jump(stream: Stream, target: Position, state: State) -> bool:
     """To the saved mark, and says whether the saved batch is there. After `CannotJump` the stream is of no use."""
-    if "mark" not in state:
-        raise CannotJump(state["why"])
     mark, source = state["mark"], batches_of(stream.source)
     number = mark.get("passes", target.passes)
     if not (stream.passes_are_independent or isinstance(source, tf.data.Dataset)):
@@ -63,8 +59,8 @@ def begins_as_before(stream: Stream, target: Position, state: State) -> bool:
     return stream.first_batches.get(0) == state["first_batches"].get(0)
 
 
-def starts_the_next_pass(stream: Stream, target: Position) -> bool:
-    return target.ended and isinstance(stream.source, EachPass)
+def starts_the_next_pass(stream: Stream, place: Position | Pass) -> bool:
+    return place.ended and isinstance(stream.source, EachPass)
 
 
 def replay(stream: Stream, target: Position) -> Iterator[int]:

@@ -39,7 +39,8 @@ class EagerPlan(Plan):
             batch = self.stream.current.peek()
         if not self.specs.known:
             self.specs.index_for(self.stream.current.spec())
-        with watching_python_draws(self.task) if self.task.setup.is_saved else nullcontext():
+        is_watched = self.task.setup.is_saved and self.task.is_training  # To watch, it walks the whole step.
+        with watching_python_draws(self.task) if is_watched else nullcontext():
             rows, pairs = self._run(batch, lambda period: (self.done + 1) % period == 0)
         self.task.sums.totals = self.task.sums.added(self.task.sums.totals, rows, pairs)
         self.task.count_step()

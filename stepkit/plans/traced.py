@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from stepkit.compat.in_tensorflow.tf_graphs import nodes_in
 from stepkit.data.specs import with_few_rows_open
 from stepkit.optimize.kernels import let_leaky_relus_fuse
 from stepkit.plans.guard import Guard
@@ -49,9 +50,7 @@ class TracedStep:
 
     def nodes(self) -> Iterator[Any]:
         """Of every variant, and of the functions that it calls."""
-        for graph in (function.graph.as_graph_def() for function in self.functions):
-            yield from graph.node
-            yield from (node for called in graph.library.function for node in called.node_def)
+        return (node for function in self.functions for node in nodes_in(function.graph))
 
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes steps, in variables that the step does not hold too."""

@@ -27,6 +27,13 @@ def is_xla_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
 
 
+def nodes_in(graph: tf.Graph) -> Iterator[Any]:
+    """Its own, and those of the functions that it calls."""
+    definition = graph.as_graph_def()
+    yield from definition.node
+    yield from (node for called in definition.library.function for node in called.node_def)
+
+
 def is_stateful(op_type: str) -> bool:
     from tensorflow.python.framework import op_def_registry
 

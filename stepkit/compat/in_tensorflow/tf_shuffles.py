@@ -4,7 +4,7 @@ Each iterator draws its order from seeds that the dataset keeps count of.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.framework import ops
 
+from stepkit.compat.in_tensorflow.tf_data import stages_of_kind
 from stepkit.compat.versions import UnsupportedVersion
 
 _FIRST_SEED = "_stepkit_first_seed"
@@ -27,7 +28,7 @@ def with_shuffles_rewound(make: Callable[[], Any], seed: int) -> Any:
     Under another seed than their first, as in a second `fit` of one model, they give other orders.
     """
     now, source = ops.uid(), make()
-    for shuffle in _shuffles_in(source) if isinstance(source, tf.data.Dataset) else ():
+    for shuffle in stages_of_kind(source, "Shuffle") if isinstance(source, tf.data.Dataset) else ():
         if shuffle._variant_tensor._id < now:
             is_first = vars(shuffle).setdefault(_FIRST_SEED, seed) == seed
             _set_draws(shuffle, 0 if is_first else (1 + seed % 1021) << 12)  # TensorFlow makes each skipped draw.
@@ -36,7 +37,7 @@ def with_shuffles_rewound(make: Callable[[], Any], seed: int) -> Any:
 
 def has_unseeded_shuffle(dataset: tf.data.Dataset) -> bool:
     """One that takes its seeds from the system, since neither it nor the process had a seed when it was made."""
-    return any(each._seed == 0 and each._seed2 == 0 for each in _shuffles_in(dataset))
+    return any(each._seed == 0 and each._seed2 == 0 for each in stages_of_kind(dataset, "Shuffle"))
 
 
 class SeedCounts:
@@ -44,11 +45,11 @@ class SeedCounts:
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         """Before the dataset's own iterator is made: a probe takes a turn, which is then given back."""
-        found = {id(each): each for each in _shuffles_in(dataset) if each._reshuffle_each_iteration}
-        self._shuffles = list(found.values())
+        found = [each for each in stages_of_kind(dataset, "Shuffle") if each._reshuffle_each_iteration]
+        self._shuffles = list({id(each): each for each in found}.values())
         self._probes = [_unstarted_iterator(each) for each in self._shuffles]
         self._first = [count - _SEEDS_A_TURN for count in self.read()]
-        self._uses = Counter(map(id, _shuffles_in(dataset)))
+        self._uses = Counter(map(id, found))
         self.write(self._first)
 
     def after(self, passes: int) -> list[int]:
@@ -83,13 +84,6 @@ def _unstarted_iterator(shuffle: Any) -> Any:
     options.experimental_optimization.inject_prefetch = False
     with tf.device("/cpu:0"):
         return iter(shuffle.with_options(options))
-
-
-def _shuffles_in(dataset: Any) -> Iterator[Any]:
-    if type(dataset).__name__ == "_ShuffleDataset":
-        yield dataset
-    for each in dataset._inputs():
-        yield from _shuffles_in(each)
 
 
 def _set_draws(shuffle: Any, count: int) -> None:

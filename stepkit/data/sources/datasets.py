@@ -27,9 +27,7 @@ class DatasetPass(Pass):
     ) -> None:
         super().__init__()
         self.dataset, self.holds_own_rows = dataset, holds_own_rows
-        cardinality = int(dataset.cardinality())
-        self.length = cardinality if cardinality >= 0 else None
-        self.endless = tf_data.dataset_is_endless(dataset)
+        self.length, self.endless = extent_of(dataset)
         if isinstance(after, DatasetPass):
             self._feed: IteratorFeed = after._feed
             self._saver: IteratorSaver = after._saver
@@ -83,6 +81,12 @@ class DatasetPass(Pass):
         with self._feed.fault.deferred():
             index, self._feed.batch = next(self._feed.iterator, (-1, self._feed.batch))
             self._feed.index = int(index)
+
+
+def extent_of(dataset: tf.data.Dataset) -> tuple[int | None, bool]:
+    """The number of batches if it is known, and whether it is endless."""
+    cardinality = int(dataset.cardinality())
+    return cardinality if cardinality >= 0 else None, tf_data.dataset_is_endless(dataset)
 
 
 def _read_ahead(dataset: tf.data.Dataset, prefetch: int | None) -> tf.data.Dataset:

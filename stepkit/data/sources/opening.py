@@ -11,11 +11,10 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.compat.global_rng import IsolatedRng
-from stepkit.compat.in_tensorflow import tf_data
 from stepkit.data.passes import Pass, Reading
 from stepkit.data.sources.arrays import Arrays, ArraysPass
 from stepkit.data.sources.cached import CachedPass
-from stepkit.data.sources.datasets import DatasetPass
+from stepkit.data.sources.datasets import DatasetPass, extent_of
 from stepkit.data.sources.iterables import IterablePass
 from stepkit.data.sources.nothing import NoData, NoDataPass
 from stepkit.data.sources.own_rows import LoadedPass, OwnRows, loaded_dataset
@@ -85,9 +84,8 @@ def takes_the_step(source: Any) -> bool:
 
 def extent_unread(source: Any) -> tuple[int | None, bool]:
     """The batches in a pass and whether it is endless, as far as that shows without opening one."""
-    if not isinstance(source := batches_of(source), tf.data.Dataset):
-        return length_of(source)
-    return int(source.cardinality()) if source.cardinality() >= 0 else None, tf_data.dataset_is_endless(source)
+    source = batches_of(source)
+    return extent_of(source) if isinstance(source, tf.data.Dataset) else length_of(source)
 
 
 def passes_are_independent(source: Any) -> bool:

@@ -45,9 +45,8 @@ class Storage:
         return found
 
     def begin(self, metadata: dict[str, Any], source: Path | None, options: Options) -> None:
-        code = source and _without_keys(
-            source.read_bytes(), options
-        )  # It may lie in the folder that is about to be moved aside.
+        # It may lie in the folder that is about to be moved aside.
+        code = source and _without_keys(source.read_bytes(), options)
         self.folder.claim()
         recipe = metadata["recipe"] or self.folder.metadata.get("recipe")
         self.folder.note(**{**metadata, "recipe": recipe}, keep=self._keep, status="running")

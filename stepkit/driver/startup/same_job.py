@@ -9,6 +9,7 @@ from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
+from stepkit.base.urls import is_url
 from stepkit.data.batches import fingerprint
 from stepkit.data.stream import Stream
 from stepkit.distribute.coordinator import Coordinator
@@ -25,7 +26,7 @@ def name_job(parts: Parts, options: Options) -> str | None:
     if options.run_dir is None:
         return None
     folder = str(options.run_dir)
-    if "://" not in folder:
+    if not is_url(folder):
         folder = os.path.realpath(os.path.expanduser(folder))  # noqa: PTH111
     shared = {name: value for name, value in vars(options).items() if name not in _OWN_OPTIONS}
     job = [folder, parts.source and parts.source.name, as_json(shared), as_json(parts.config)]
