@@ -109,7 +109,16 @@ def resumes_at_once(name: str, scratch: Path) -> bool:
     by_steps = {steps: scratch / f"{name} {steps}" for steps in (100, 100_000)}
     for steps, folder in by_steps.items():
         resume(folder, steps - 1)
-    return compare(f"resuming {name} at step", resume, by_steps)
+    is_quick = compare(f"resuming {name} at step", resume, by_steps)
+    return stays_exact(name, scratch, by_steps[100_000], 100_000) and is_quick
+
+
+def stays_exact(name: str, scratch: Path, folder: Path, done: int) -> bool:
+    """Into later passes, whose order a resume could lose."""
+    recipe, steps = stepkit.Recipe(Line, lambda: SOURCES[name](scratch)), done + 2 * BATCHES
+    runs = [train_silently(recipe, steps=steps, run_dir=each, plan="graph") for each in (folder, None)]
+    resumed, unbroken = ((run.step.w.numpy(), run.history) for run in runs)
+    return verdict(f"{name}, {steps - done:,} steps after that resume", "an unbroken run's bits", resumed == unbroken)
 
 
 def main() -> bool:
