@@ -82,6 +82,8 @@ class Options:
         allow_changes: Continue the run although its config has changed.
         fused_kernels: Update with one kernel a variable for Adam and SGD, and one for BatchNorm. Off: Keras's own ops.
         prefetch: Most batches to load ahead of the step; 0 for data that reads the model. Default: as memory allows.
+        watch: Log each optimizer's gradient norm, weight norm and relative update, and histograms for TensorBoard.
+        silence: Warnings about the step to switch off, by the names that they end with, or all.
 
     Raises:
         StepkitError: A value has the wrong type or is out of range.
@@ -119,6 +121,8 @@ class Options:
     allow_changes: bool = False
     fused_kernels: bool = True
     prefetch: _Count = None
+    watch: bool = False
+    silence: Annotated[str | Sequence[str] | None, arg(metavar="NAMES")] = None
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
