@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 import stepkit
-from racers.networks import losses_of, make_models, make_optimizer
+from racers.networks import Batch, losses_of, make_models, make_optimizer
 from racers.workloads import Workload
 
 
@@ -16,7 +16,7 @@ class Step(stepkit.TrainStep):
         self.models = make_models(workload)
         self.optimizers = {f"{name}_adam": make_optimizer() for name in self.models}
 
-    def train(self, batch: tf.Tensor) -> dict[str, tf.Tensor]:
+    def train(self, batch: Batch) -> dict[str, tf.Tensor]:
         updates = {name: (model, self.optimizers[f"{name}_adam"]) for name, model in self.models.items()}
         return stepkit.minimize(lambda batch: losses_of(self.models, batch, self.rng), batch, updates)
 

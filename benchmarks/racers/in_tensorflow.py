@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from racers.networks import losses_of, make_models, make_optimizer
+from racers.networks import Batch, losses_of, make_models, make_optimizer
 from racers.workloads import BETA_1, BETA_2, EPSILON, RATE, Workload
 
 
@@ -18,7 +18,7 @@ class Trainer:
             self.optimizers[name].build(model.trainable_variables)
         self.rng = tf.random.Generator.from_seed(0, alg="philox")
 
-    def step(self, batch: tf.Tensor) -> dict[str, tf.Tensor]:
+    def step(self, batch: Batch) -> dict[str, tf.Tensor]:
         with tf.GradientTape(persistent=True) as tape:
             losses = {name: tf.reduce_mean(each) for name, each in losses_of(self.models, batch, self.rng).items()}
         gradients = {name: tape.gradient(losses[name], each.trainable_variables) for name, each in self.models.items()}
@@ -49,8 +49,8 @@ class Fitted(keras.Model):  # type: ignore[misc]
         self.trainer, self.built = trainer, True
         self.means = [keras.metrics.Mean(name=name) for name in trainer.models]
 
-    def train_step(self, batch: tf.Tensor) -> dict[str, tf.Tensor]:
-        losses = self.trainer.step(batch)
+    def train_step(self, batch: Batch) -> dict[str, tf.Tensor]:
+        losses = self.trainer.step(tuple(tf.nest.flatten(batch)))
         for mean in self.means:
             mean.update_state(losses[mean.name])
         return {mean.name: mean.result() for mean in self.means}
@@ -62,13 +62,24 @@ def run(workload: Workload, lap: Callable[[], None], way: str, threads: int = 0,
     ways[way](workload, lap, **setting)
 
 
+def on_the_device(workload: Workload) -> Batch:
+    return tuple(map(tf.constant, workload.examples()))
+
+
+def shuffled_order(workload: Workload) -> tf.Tensor:
+    return tf.reshape(tf.random.shuffle(tf.range(workload.steps * workload.batch_size)), [workload.steps, -1])
+
+
+def rows_of(examples: Batch, rows: tf.Tensor) -> Batch:
+    return tuple(tf.gather(each, rows) for each in examples)
+
+
 def batches(workload: Workload) -> tf.data.Dataset:
     """Shuffles indices and gathers a batch at once, which is tf.data's fastest way over arrays."""
-    examples = tf.constant(workload.examples())
+    examples = on_the_device(workload)
 
     def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-        order = tf.reshape(tf.random.shuffle(tf.range(len(examples))), [workload.steps, workload.batch_size])
-        return tf.data.Dataset.from_tensor_slices(tf.gather(examples, order))
+        return tf.data.Dataset.from_tensor_slices(rows_of(examples, shuffled_order(workload)))
 
     return tf.data.Dataset.counter().flat_map(one_pass).prefetch(4)
 
@@ -95,17 +106,17 @@ def epoch_by_hand(trainer: Trainer, workload: Workload, xla: str | None) -> Call
     step = tf.function(trainer.step, jit_compile=xla == "step")
 
     @tf.function(jit_compile=xla == "loop")
-    def epoch(examples: tf.Tensor, order: tf.Tensor) -> tf.Tensor:
+    def epoch(examples: Batch, order: tf.Tensor) -> tf.Tensor:
         sums = tf.zeros([len(trainer.models)])
         for index in tf.range(workload.steps):
-            sums += tf.stack(list(step(tf.gather(examples, tf.gather(order, index))).values()))
+            sums += tf.stack(list(step(rows_of(examples, tf.gather(order, index))).values()))
         return sums / workload.steps
 
     return epoch
 
 
 def by_hand(workload: Workload, lap: Callable[[], None], xla: str | None) -> None:
-    epoch, examples = epoch_by_hand(Trainer(workload, KernelAdam), workload, xla), tf.constant(workload.examples())
+    epoch, examples = epoch_by_hand(Trainer(workload, KernelAdam), workload, xla), on_the_device(workload)
     while True:
-        epoch(examples, tf.reshape(tf.random.shuffle(tf.range(len(examples))), [workload.steps, -1])).numpy()
+        epoch(examples, shuffled_order(workload)).numpy()
         lap()
