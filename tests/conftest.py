@@ -63,6 +63,11 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def with_no_earlier_trials(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("STEPKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def cluster():
     from processes import Cluster

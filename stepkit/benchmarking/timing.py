@@ -22,7 +22,7 @@ from stepkit.driver.startup.start import start
 from stepkit.driver.timing import CallSizer
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
-from stepkit.training.train import resolve
+from stepkit.training.resolving import resolve
 
 _WARM_CALLS = 6  # Enough for a call to reach its full length.
 

@@ -24,7 +24,7 @@ from stepkit.plans.loops import LOOPS, without_a_loop
 from stepkit.plans.plan import Plan
 from stepkit.step.state.inventory import Key, backing, replica_parts
 from stepkit.step.state.walk import walk
-from stepkit.training.train import resolve
+from stepkit.training.resolving import resolve
 
 _LATE_STEP = 100_000  # For a run that does not tell its length.
 

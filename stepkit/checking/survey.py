@@ -17,7 +17,7 @@ from stepkit.data.specs import Specs
 from stepkit.data.stream import Stream
 from stepkit.distribute.replicas import row_count
 from stepkit.driver.startup.building import BuildSettings, build_step, seeded
-from stepkit.training.train import resolve
+from stepkit.training.resolving import resolve
 
 _SECONDS = 4.0
 _LEAST_BATCHES, _KEPT_BATCHES, _MOST_BATCHES = 2, 12, 5000

@@ -20,6 +20,7 @@ Report = Callable[[Any], None]  # Hands a value to the parent, and returns at th
 # The server imports TensorFlow once, without starting it, which saves each child seconds.
 _FORKS = multiprocessing.get_context("forkserver")
 _SPAWNS = multiprocessing.get_context("spawn")
+_POLL_SECONDS = 0.2
 
 
 class ChildFailed(Exception):
@@ -33,6 +34,7 @@ class Child:
     """
 
     def __init__(self, work: Callable[..., object], *arguments: Any, from_scratch: bool = False) -> None:
+        self.gives_up: Callable[[], bool] = lambda: False  # Asked while it waits for a report.
         _FORKS.set_forkserver_preload(["stepkit.children.preload"])
         self._output = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self._pipe, far_end = _FORKS.Pipe()
@@ -47,7 +49,9 @@ class Child:
         """Lets it work until its next report."""
         try:
             self._pipe.send(None)
-            answer = self._pipe.recv()
+            while not (is_ready := self._pipe.poll(_POLL_SECONDS)) and not self.gives_up():
+                pass
+            answer = self._pipe.recv() if is_ready else ChildFailed("It was cut short.")
         except (EOFError, OSError):
             answer = ChildFailed(self._why_it_ended())
         if isinstance(answer, ChildFailed):

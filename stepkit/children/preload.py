@@ -3,4 +3,4 @@
 from stepkit.base.quiet import quiet_start
 
 with quiet_start():
-    import stepkit.training.train  # noqa: F401
+    import stepkit.driver.running  # noqa: F401

@@ -93,7 +93,7 @@ class Pass(ABC):
         return None
 
     def stand_in(self) -> Any:
-        """A source for trials, which feeds like this one and uses none of it. None if the shapes may vary."""
+        """A source for trials, which feeds like this one and uses none of it. None if one batch will do."""
         return None
 
     def look(self) -> None:  # noqa: B027

@@ -17,6 +17,7 @@ class Specs:
 
     def __init__(self) -> None:
         self.known: list[Any] = []
+        self.compiled_shapes: list[int] = []  # Those that XLA has taken, of the shapes that an open spec lets in.
 
     def index_for(self, spec: Any) -> int:
         for index, known in enumerate(self.known):

@@ -11,6 +11,7 @@ from stepkit.compat.global_rng import derive_seed
 from stepkit.data.batches import fingerprint
 from stepkit.data.passes import Mark, Pass, Reading
 from stepkit.data.sources import opening
+from stepkit.data.sources.cached import CachedPass
 from stepkit.data.sources.nothing import NoData
 
 
@@ -113,7 +114,8 @@ class Stream:
             self.opened.release()
 
     def stand_in(self) -> "Stream":
-        return Stream(self.current.stand_in(), self._seed, for_training=True)
+        source = self.current.stand_in()
+        return Stream(CachedPass(self.current) if source is None else source, self._seed, for_training=True)
 
     def require_an_end(self, fix: str) -> None:
         if isinstance(self.source, NoData):

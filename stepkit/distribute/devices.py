@@ -65,6 +65,11 @@ def default_threads() -> int:
     return _chosen_threads() or max(1, core_count() // 2)
 
 
+def threads_are_open() -> bool:
+    """Whether there is more than one number that they could have, and nobody has fixed it yet."""
+    return core_count() > 1 and not tf_runtime.runtime_has_started() and not _chosen_threads()
+
+
 def describe(strategy: tf.distribute.Strategy) -> str:
     """The devices as the `devices` option would name them, and the number of workers if there are several."""
     if tf_runtime.is_default_strategy(strategy):
@@ -76,6 +81,13 @@ def describe(strategy: tf.distribute.Strategy) -> str:
         local = f"{specs[0].device_type.lower()}:{','.join(str(spec.device_index) for spec in specs)}"
     workers = strategy.num_replicas_in_sync // len(specs)
     return local if workers == 1 else f"{local} on each of {workers} workers"
+
+
+def first_gpu(strategy: tf.distribute.Strategy) -> str | None:
+    """Where a graph takes its batches, if not on the host."""
+    is_default = tf_runtime.is_default_strategy(strategy)
+    logical = [each.name for each in tf.config.list_logical_devices("GPU")]
+    return next((name for name in (logical if is_default else strategy.extended.worker_devices) if "GPU" in name), None)
 
 
 def warn_of_reserved_gpus() -> None:

@@ -33,12 +33,18 @@ class ProgressLogger:
         self._epoch_began = time.monotonic()
         self._rates = optimizer_values(runner.record)
 
-    def summary(self, metadata: dict[str, Any], why_this_plan: str | None, run_dir: Path | str | None) -> None:
+    def summary(
+        self,
+        metadata: dict[str, Any],
+        why_this_plan: str | None,
+        why_these_threads: str | None,
+        run_dir: Path | str | None,
+    ) -> None:
         options = self._options
         totals = [(options.epochs, "epoch"), (options.steps, "step")]
         rows = [
-            ("devices", f"{metadata['devices']}, {text.counted(thread_count(), 'thread')}"),
-            ("plan", metadata["plan"] + (f" ({why_this_plan})" if why_this_plan else "")),
+            ("devices", f"{metadata['devices']}, {text.counted(thread_count(), 'thread')}{_aside(why_these_threads)}"),
+            ("plan", metadata["plan"] + _aside(why_this_plan)),
             *([("precision", metadata["precision"])] if metadata["precision"] != "float32" else []),
             *((name, self._parameters(name)) for name in self._runner.record.members("models")),
             ("data", self._data()),
@@ -129,3 +135,7 @@ class ProgressLogger:
         if length is not None:
             details.append(f"{text.counted(length, 'step')} an epoch")
         return ", ".join(details) or "its length shows after the first pass"
+
+
+def _aside(remark: str | None) -> str:
+    return f" ({remark})" if remark else ""

@@ -1,6 +1,6 @@
 """Opens all that a job holds, and runs it from its start to its ending."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import tensorflow as tf
@@ -29,9 +29,18 @@ from stepkit.report.run import Run, Status
 from stepkit.store.metadata import glance_at_metadata
 from stepkit.store.places.file_systems import StoreError
 
+ChooseThreads = Callable[[Callable[[], bool]], int | None]  # It is handed a test for a signal.
+
 
 @contextmanager
-def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, verbose: int = 1) -> Iterator[Job]:
+def open_job(
+    parts: Parts,
+    options: Options,
+    *,
+    keep_is_given: bool = False,
+    verbose: int = 1,
+    threads: ChooseThreads = lambda _: None,
+) -> Iterator[Job]:
     interrupts = Interrupts(parse_duration("max_time", options.max_time))
     patience = parse_duration("peer_timeout", options.peer_timeout) or 0
     cluster = find_cluster(options.devices, lambda: name_job(parts, options), patience)
@@ -41,7 +50,9 @@ def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, ver
         computing_with(options.precision, deterministic=options.deterministic),
         reporting(parts.loggers, debugging=options.plan == "eager", is_chief=is_chief, verbose=verbose) as reporter,
     ):
-        strategy, coordinator = _start_devices(options, cluster, patience)
+        strategy, coordinator = _start_devices(
+            options, cluster, patience, lambda: threads(lambda: bool(interrupts.signalled))
+        )
         interrupts.coordinator = coordinator
         with (
             coordinator.working(),
@@ -56,13 +67,15 @@ def open_job(parts: Parts, options: Options, *, keep_is_given: bool = False, ver
 
 
 def _start_devices(
-    options: Options, cluster: Cluster | None, patience: float
+    options: Options, cluster: Cluster | None, patience: float, choose_threads: Callable[[], int | None]
 ) -> tuple[tf.distribute.Strategy, Coordinator]:
     recorded = {}
     # A worker needs no keys, and the chief meets the fault again once it can tell the others.
     with nullcontext() if cluster is None else suppress(StoreError):
         recorded = {} if options.fresh else glance_at_metadata(options.run_dir)
     usual_threads = recorded_threads(recorded, cluster.index if cluster else 0)
+    if cluster is None and usual_threads is None and options.threads is None:
+        usual_threads = choose_threads()
     strategy = devices.start(options.devices, options.threads, usual_threads, cluster, patience)
     return strategy, Coordinator() if cluster is None else Workers(cluster, strategy, patience)
 
@@ -110,7 +123,7 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
     job.reporter.show_earlier(history, kept_through)
     loop = Loop(job, started.runner, progress, history, started.startup_state)
-    loop.progress_logger.summary(started.metadata, started.why_this_plan, job.address)
+    loop.progress_logger.summary(started.metadata, started.settled.why, started.why_these_threads, job.address)
     for sentence in started.restored:
         logger.info(sentence)
     if progress.iteration and not progress.is_over(job.options):

@@ -15,8 +15,9 @@ from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
 from stepkit.driver.saving.python_state import STEP, read_states, write_states
 from stepkit.optimize.health import Health
-from stepkit.plans.compiled import FusedPlan, XlaPlan
+from stepkit.plans.compiled import XlaPlan
 from stepkit.plans.eager import EagerPlan
+from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
 from stepkit.plans.task import Setup, Task
@@ -37,6 +38,7 @@ class RunnerState:
     position: dict[str, Any] = field(default_factory=dict)
     sums: list[Any] = field(default_factory=list)
     specs: dict[str, list[Any]] = field(default_factory=dict)
+    compiled_shapes: dict[str, list[int]] = field(default_factory=dict)
     rebuilt_in: list[int] = field(default_factory=list)
     trainable: dict[str, bool] = field(default_factory=dict)
 
@@ -72,7 +74,6 @@ class StepRunner:
                     f"The recipe has eval_data, but {record.name} has no evaluate method. Add "
                     "`def evaluate(self, batch)`, which returns a dict of values, or drop eval_data."
                 )
-            # Never compiled: it is a small part of a run, and XLA would let bad labels through.
             self.evaluation = (EagerPlan if plan == "eager" else GraphPlan)(
                 Task(setup, "evaluate", record.evaluate), eval_data
             )
@@ -88,6 +89,7 @@ class StepRunner:
             position=dataclasses.asdict(self.training.stream.position()),
             sums=self.training.task.sums.saved(),
             specs={name: known for each in self._coordinator.gather("shapes", own) for name, known in each.items()},
+            compiled_shapes={plan.task.name: list(plan.specs.compiled_shapes) for plan in self.plans},
             rebuilt_in=self.rebuilt_in,
             trainable=self.set_by_hooks,
         )
@@ -98,6 +100,7 @@ class StepRunner:
         self.training.done = iteration
         self.training.task.sums.resume(state.sums)
         for plan in self.plans:
+            plan.specs.compiled_shapes = list(state.compiled_shapes.get(plan.task.name, []))
             saved = state.specs.get(self._name_of(plan), [])
             if plan.stream.reads_the_model:
                 plan.specs.known = list(map(decode_spec, saved))

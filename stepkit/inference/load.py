@@ -29,7 +29,7 @@ from stepkit.store.manager import CheckpointManager, find_checkpoint, read_whole
 from stepkit.store.metadata import glance_at, is_run, read_metadata, run_holding
 from stepkit.store.places.place import Place, lasting_copy, names_in, place_of
 from stepkit.store.restoring.restore import Restore
-from stepkit.training.train import resolve
+from stepkit.training.resolving import resolve
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""The plans that use XLA: `xla` compiles each step, and `fused` the loop around it too."""
+"""The `xla` plan: the loop of the graph plan, around a step that XLA has compiled."""
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import tensorflow as tf
 
@@ -11,12 +11,16 @@ from stepkit.base.log import logger
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
+from stepkit.data.passes import IteratorFeed
 from stepkit.data.stream import Stream
+from stepkit.plans.compiled_shapes import CompiledShapes, may_vary
 from stepkit.plans.graph import Feed, GraphPlan
 from stepkit.plans.guard import Guard, checked_ops
 from stepkit.plans.loops import Step
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
+
+_DRAW = re.compile("Rng|Stateless(?!If|While|Case)")
 
 
 class CannotCompile(StepkitError):
@@ -38,6 +42,7 @@ class XlaPlan(GraphPlan):
         self.has_checked = False  # A batch has run uncompiled.
         self._compiled: dict[TracedStep, TracedStep | None] = {}  # What XLA runs in its place, if anything.
         self._guard: Guard | None = None
+        self._shapes: CompiledShapes | None = None
 
     def forget(self) -> None:
         super().forget()
@@ -49,8 +54,8 @@ class XlaPlan(GraphPlan):
         unfit = (key for key, layer in setup.inventory.layers.items() if not layer.supports_jit)
         on_gpu = any("GPU" in each.device for each in traced.variables.values())
         narrow = (each.name for each in traced.variables.values() if on_gpu and each.dtype == tf.int32)
-        if setup.strategy.num_replicas_in_sync > 1:
-            raise CannotCompile(self.name, "XLA takes one device")
+        if self.task.gets_own_rows and setup.coordinator.size > 1:
+            raise CannotCompile(self.name, "each worker loads its own rows, so they would not compile in step")
         if (layer := max(unfit, key=lambda key: len(key.path), default=None)) is not None:
             raise CannotCompile(self.name, f"Keras says that {layer} does not support XLA")
         if name := next(narrow, None):
@@ -69,23 +74,33 @@ class XlaPlan(GraphPlan):
                 feed = self._feed(traced, limit)
             return self._run(feed, limit)
 
-    def _raise_hidden_fault(self) -> None:
+    @contextmanager
+    def _around_a_call(self) -> Iterator[None]:
+        counting = nullcontext() if self._shapes is None else self._shapes.adding_to(self.specs.compiled_shapes)
+        with self._on_its_device(), counting:
+            yield
         if self._guard is not None:
             self._guard.raise_fault()
 
     def _on_its_device(self) -> AbstractContextManager[None]:
         """A compiled function runs on the default device, wherever its variables are."""
         strategy = self.task.setup.strategy
-        is_default = tf_runtime.is_default_strategy(strategy)
-        return nullcontext() if is_default else tf.device(strategy.extended.worker_devices[0])
+        is_placed = tf_runtime.is_default_strategy(strategy) or strategy.num_replicas_in_sync > 1
+        return nullcontext() if is_placed else tf.device(strategy.extended.worker_devices[0])
 
     def _feed(self, traced: TracedStep, limit: int) -> Feed:
         return self.stream.current.feed(limit)
 
     def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
         if (compiled := self._compiled[traced]) is None:
-            return traced.step
-        return compiled.step if isinstance(feed, DeviceFeed) else compiled.compiled_step
+            return traced.uncompiled_step
+        if isinstance(feed, DeviceFeed):
+            return compiled.step
+        # A dataset leaves its first axis open for the sake of one short batch.
+        if not (self.task.setup.rewrites and may_vary(traced.spec, beyond_rows=isinstance(feed, IteratorFeed))):
+            return compiled.compiled_step
+        self._shapes = self._shapes or CompiledShapes()
+        return self._shapes.choosing(compiled.compiled_step, traced.uncompiled_step)
 
     def _guarded(self, traced: TracedStep) -> TracedStep:
         """The step with the checks that XLA would drop. Most need none, and so no second trace."""
@@ -99,33 +114,38 @@ class XlaPlan(GraphPlan):
             raise _HidesErrors(self.name, f"XLA would hide errors of {hidden} in a tf.function; drop that decorator")
         if not checked:
             return traced
-        self._guard = self._guard or Guard()
+        is_split = (strategy := self.task.setup.strategy).num_replicas_in_sync > 1
+        self._guard = self._guard or (Guard(strategy.extended.worker_devices) if is_split else Guard())
         return self._trace(traced.spec, self._guard)
 
     def _rehearse(self, traced: TracedStep) -> None:
         """Runs the next batch and undoes it: first uncompiled, which tells the line of an error."""
         call = self._call(traced, 1)
         arguments = (as_tensors(self.stream.current.peek()), call.start, call.phases, tf.constant(0), call.totals)
-        undo = traced.snapshot()
-        try:
+        with ExitStack() as at_its_end, self._falling_back(traced):
             self._require_compilable(traced)
+            undo = at_its_end.callback(traced.snapshot())
             if not self.has_checked:
-                tf.function(traced.step, autograph=False)(*arguments).numpy()
+                tf.function(traced.uncompiled_step, autograph=False)(*arguments).numpy()
                 self.has_checked = True
                 undo()
             self._compiled[traced] = compiled = self._guarded(traced)
             with self._explaining():
                 self._compile(compiled, arguments)
+
+    @contextmanager
+    def _falling_back(self, traced: TracedStep) -> Iterator[None]:
+        try:
+            yield
         except CannotCompile as error:
             if not (self.may_fall_back or isinstance(error, _HidesErrors)):
                 raise
-            logger.info(f"From step {self.done + 1:,}, some steps run uncompiled: {error.reason}.")
+            if self.task.is_training:
+                logger.info(f"From step {self.done + 1:,}, some steps run uncompiled: {error.reason}.")
             self._compiled[traced] = None
-        finally:
-            undo()
 
     def _compile(self, traced: TracedStep, arguments: tuple[object, ...]) -> None:
-        traced.compiled_step(*arguments).numpy()
+        traced.compile_alone(*arguments)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -137,25 +157,18 @@ class XlaPlan(GraphPlan):
             raise CannotCompile(self.name, _reason(error.message)) from None
 
 
-class FusedPlan(XlaPlan):
-    """Data that cannot stay on the device, and a short last batch, run as under `xla`."""
+class XlaEvaluation(XlaPlan):
+    """For a run that trains compiled. What XLA cannot take, or would give other draws, stays uncompiled."""
 
-    name = "fused"
+    def __init__(self, uncompiled: GraphPlan) -> None:
+        super().__init__(uncompiled.task, uncompiled.stream)
+        self.share_traces_of(uncompiled)
+        self.may_fall_back = True
 
-    def _feed(self, traced: TracedStep, limit: int) -> Feed:
-        current = self.stream.current
-        return (None if self._compiled[traced] is None else current.device_feed(limit)) or current.feed(limit)
-
-    def _compile(self, traced: TracedStep, arguments: tuple[object, ...]) -> None:
-        totals = self.task.sums.totals
-        if (device_feed := self.stream.current.device_feed(1)) is None:
-            super()._compile(traced, arguments)
-            return
-        try:
-            self._run(device_feed, 1)
-            self.wait()
-        finally:
-            self.task.sums.totals = totals
+    def _require_compilable(self, traced: TracedStep) -> None:
+        if traced.effects() or any(_DRAW.match(op) for op in traced.op_types):
+            raise CannotCompile(self.name, "it would not give what `evaluate` gives")
+        super()._require_compilable(traced)
 
 
 def _reason(message: str) -> str:

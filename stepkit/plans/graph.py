@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.compat.global_rng import derive_seed
-from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.data.batches import DeviceFeed, StackedFeed, staged
 from stepkit.data.passes import Ahead, IteratorFeed
 from stepkit.data.stream import Stream
+from stepkit.distribute.devices import first_gpu
 from stepkit.plans.audit import audit, watching_python_draws
 from stepkit.plans.guard import Guard
 from stepkit.plans.loops import LOOPS, Call, Loop, Step
@@ -35,7 +35,7 @@ class GraphPlan(Plan):
         self._loops: dict[tuple[TracedStep, type], Loop] = {}
         self._quiet_steps: dict[TracedStep, float] = {}  # Run in a row with no draw from Python's generators.
         self._feeds_from_host = False
-        self._gpu = _first_gpu(task.setup.strategy)
+        self._gpu = first_gpu(task.setup.strategy)
 
     def build(self, *, thoroughly: bool = False) -> None:
         if not self._traced:
@@ -67,9 +67,8 @@ class GraphPlan(Plan):
         loop, call = self._loops[key], self._call(traced, limit if isinstance(feed, IteratorFeed) else feed.steps)
 
         def run(feed: Feed) -> int:
-            with self._on_its_device():
+            with self._around_a_call():
                 steps, sums.totals = loop(feed, call._replace(totals=sums.totals))
-            self._raise_hidden_fault()
             return steps
 
         self._feeds_from_host = isinstance(feed, StackedFeed)
@@ -107,14 +106,11 @@ class GraphPlan(Plan):
             most = min(2 * n, prefetch or 2 * n, self.horizon - self.done)
             self.stream.current.load_ahead(Ahead(left or n, most, seconds_left))
 
-    def _on_its_device(self) -> AbstractContextManager[None]:
+    def _around_a_call(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _raise_hidden_fault(self) -> None:
-        """After a call."""
-
     def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
-        return traced.step
+        return traced.uncompiled_step
 
     def _call(self, traced: TracedStep, limit: int) -> Call:
         phases = tf.constant(traced.phases_at(self.done), tf.int32)
@@ -132,14 +128,3 @@ class GraphPlan(Plan):
         with self.task.building_randomness(self.done):
             # With one seed for all traces, the raw random ops of each would repeat those of the first.
             return TracedStep(self.task, spec, derive_seed(self.task.setup.seed, self.task.name, self.done), guard)
-
-
-def _first_gpu(strategy: tf.distribute.Strategy) -> str | None:
-    """Where a graph takes its batches, if not on the host."""
-    is_default = tf_runtime.is_default_strategy(strategy)
-    names = (
-        [each.name for each in tf.config.list_logical_devices("GPU")]
-        if is_default
-        else strategy.extended.worker_devices
-    )
-    return next((name for name in names if "GPU" in name), None)

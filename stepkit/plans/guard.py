@@ -3,7 +3,7 @@
 A compiled step notes the first that fails in a variable, and the host raises it after the call.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow import tf_graphs
+from stepkit.plans.rewrites.stages import device_name
 
 _GRADIENT_SCOPES = ("gradient_tape/", "gradients/")  # Those ops use the indices of the forward pass again.
 
@@ -21,9 +22,9 @@ class _Check(NamedTuple):
 
 
 class Guard:
-    def __init__(self) -> None:
+    def __init__(self, devices: Iterable[str] = ("",)) -> None:
         self._messages: list[str] = []
-        self._fault = tf.Variable(tf.zeros([3], tf.int64), trainable=False)  # The check from 1, its value, its limit.
+        self._faults = {device_name(each): _blank_fault(each) for each in devices}
 
     def checking(self) -> AbstractContextManager[None]:
         """Around a trace. A `tf.function` inside is left as it is, since its trace outlives this one."""
@@ -36,9 +37,10 @@ class Guard:
         return tf_graphs.watching_traced_ops(_CHECKS, watch)
 
     def raise_fault(self) -> None:
-        number, value, limit = self._fault.numpy()
+        number, value, limit = max(tuple(each.numpy()) for each in self._faults.values())
         if number:
-            self._fault.assign(tf.zeros_like(self._fault))
+            for each in self._faults.values():
+                each.assign(tf.zeros_like(each))
             message = self._messages[number - 1].replace("{value}", str(value)).replace("{limit}", str(limit))
             raise tf.errors.InvalidArgumentError(None, None, message)
 
@@ -47,8 +49,15 @@ class Guard:
         is_wrong, *numbers = check.measure()
         least = tf.constant(tf.int64.min, tf.int64)
         value, limit = (tf.reduce_max(tf.where(is_wrong, tf.cast(each, tf.int64), least)) for each in numbers)
-        found, before = tf.stack([tf.constant(len(self._messages), tf.int64), value, limit]), self._fault.read_value()
-        self._fault.assign(tf.where(tf.reduce_any(is_wrong) & tf.equal(before[0], 0), found, before))
+        fault = self._faults.get(device_name(op.device), next(iter(self._faults.values())))
+        found, before = tf.stack([tf.constant(len(self._messages), tf.int64), value, limit]), fault.read_value()
+        fault.assign(tf.where(tf.reduce_any(is_wrong) & tf.equal(before[0], 0), found, before))
+
+
+def _blank_fault(device: str) -> tf.Variable:
+    """The number of the check from 1, its value and its limit."""
+    with tf.device(device):
+        return tf.Variable(tf.zeros([3], tf.int64), trainable=False)
 
 
 def checked_ops(graph: Any, *, is_reachable: bool = True) -> Iterator[tuple[tf.Operation, bool]]:

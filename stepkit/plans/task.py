@@ -38,6 +38,7 @@ class Setup:
     syncs_batch_norm: bool = True
     is_saved: bool = False
     coordinator: Coordinator = field(default_factory=Coordinator)
+    rewrites: bool = True  # They round otherwise, so a run that was begun without them goes on so.
     fused_kernels: bool = True
     seeds_raw_ops: bool = True
 

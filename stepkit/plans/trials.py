@@ -1,6 +1,6 @@
-"""`auto`: times the plans on the real step, and takes the fastest. Trials leave no trace in the run."""
+"""Times the plans on the real step. Trials leave no trace in the run."""
 
-import re
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -9,28 +9,42 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from stepkit.base.errors import listing
 from stepkit.base.log import logger
-from stepkit.compat.in_tensorflow import tf_graphs
-from stepkit.compat.versions import trying_speed_up
-from stepkit.plans.compiled import CannotCompile, FusedPlan, XlaPlan
+from stepkit.plans.compiled import CannotCompile, XlaPlan
+from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
 
 _SHARE = 0.05  # Of the expected run.
-_LEAST_STEPS = 200  # The share of fewer would not pay for the few that a trial needs.
 _CALL_SECONDS = 0.1
 _ROUNDS = 15
 _HOPELESS, _BEHIND = 0.6, 0.85  # Of the leader's speed.
 _MARGIN = 1.03  # What XLA must gain, for the checks that it drops.
 # What a candidate is expected to cost: compiling, against tracing; and its first steps, which may be far slower.
 _COMPILING, _FIRST_STEPS = 1.5, 25
-_UNDOABLE_OP = re.compile("(Assign|Read).*VariableOp|Var.*|Resource.*|Rng.*|Stateful.*|If|Case|While")
-_TOO_SHORT = "the run is too short for trials"
 
 
-class Choice(NamedTuple):
-    plan: GraphPlan
-    why: str
+class Length(NamedTuple):
+    """Of a run, which ends at whichever comes first."""
+
+    steps: float
+    seconds: float = math.inf
+
+    def seconds_at(self, speed: float) -> float:
+        return min(self.steps / speed, self.seconds)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    graph_speed: float  # Steps a second.
+    retry_from: float | None = None  # The seconds of a run that could afford more trials. None if none is left.
+    rival: str | None = None  # The fastest of the compiled plans, if one came near.
+    gain: float = 0.0  # Its speed against the graph plan's.
+    compile_seconds: float = 0.0
+    has_raced: bool = True
+
+    @property
+    def plan(self) -> str:
+        return self.rival if self.rival and self.gain >= _MARGIN else "graph"
 
 
 @dataclass
@@ -38,14 +52,21 @@ class _Trial:
     plan: GraphPlan
     length: int = 1  # Of a call.
     speeds: list[float] = field(default_factory=list)
+    first_seconds: float = 0.0
+
+    def now(self) -> float:
+        """The chief's clock, so that all workers decide alike."""
+        return self.plan.task.setup.coordinator.from_chief("the clock", time.perf_counter())
 
     def call(self) -> float:
         """Steps a second."""
-        began, steps = time.perf_counter(), 0
+        began, steps = self.now(), 0
         while steps < self.length:
             steps += self.plan.advance(self.length - steps)
         self.plan.wait()
-        return steps / (time.perf_counter() - began)
+        seconds = self.now() - began
+        self.first_seconds = self.first_seconds or seconds
+        return steps / seconds
 
     def settle(self, is_enough: Callable[[float], bool]) -> float:
         """Lengthens its calls until their own cost no longer counts, or until the speed so far decides."""
@@ -54,51 +75,36 @@ class _Trial:
         return speed
 
 
-def choose(graph: GraphPlan, steps: int, seconds: float, is_cut_short: Callable[[], bool]) -> Choice:
-    """The plan for a run of that many steps or seconds, whichever ends first. `graph` has not run yet."""
-    obstacle: str | None = "stepkit cannot tell what a trial would repeat"
-    with trying_speed_up("XLA"):
-        obstacle = _obstacle(graph, steps)
-    if obstacle:
-        return Choice(graph, obstacle)
+def try_plans(graph: GraphPlan, length: Length, is_cut_short: Callable[[], bool]) -> tuple[GraphPlan, Verdict]:
+    """The fastest plan that a run of that length can afford to find. `graph` has not run yet."""
     real, totals, undo = graph.stream, graph.task.sums.totals, graph.first_trace().snapshot()
+    trials = [_Trial(graph)]
     graph.stream = real.stand_in()
     try:
-        choice = _race(graph, steps, seconds, is_cut_short)
+        verdict = _race(trials, length, is_cut_short)
     finally:
         undo()
         graph.task.sums.totals = totals
-    choice.plan.stream, choice.plan.done, choice.plan.is_cold = real, 0, True
-    return choice
+        graph.specs.compiled_shapes.clear()
+    plan = next(each.plan for each in trials if each.plan.name == verdict.plan)
+    plan.stream, plan.done, plan.is_cold = real, 0, True
+    return plan, verdict
 
 
-def _obstacle(graph: GraphPlan, steps: int) -> str | None:
-    traced = graph.first_trace()
-    if graph.task.setup.strategy.num_replicas_in_sync > 1:
-        return "XLA takes one device"
-    if steps < _LEAST_STEPS:
-        return _TOO_SHORT
-    if effects := {op for op in traced.op_types if tf_graphs.is_stateful(op) and not _UNDOABLE_OP.fullmatch(op)}:
-        return f"a trial would repeat, or XLA drop, the step's {listing(effects)}"
-    if graph.stream.current.stand_in() is None:
-        return "the batches may change shape, and XLA compiles for each"
-    return None
-
-
-def _race(graph: GraphPlan, steps: int, seconds: float, is_cut_short: Callable[[], bool]) -> Choice:
-    trials = [_Trial(graph)]
-    compiling = _COMPILING * (graph.first_trace().seconds + 1 / trials[0].call())
-
-    def budget(speed: float) -> float:
-        return _SHARE * min(steps / speed, seconds)
-
-    began = time.perf_counter()
-    speed = trials[0].settle(lambda speed: budget(speed) < compiling)
-    deadline, cost = began + budget(speed), compiling + _FIRST_STEPS / speed + 3 * _CALL_SECONDS
-    if time.perf_counter() + cost > deadline:
-        return Choice(graph, _TOO_SHORT)
-    for kind in (FusedPlan, XlaPlan) if graph.stream.current.fits_on_device else (XlaPlan,):
-        if time.perf_counter() + cost > deadline or is_cut_short():
+def _race(trials: list[_Trial], length: Length, is_cut_short: Callable[[], bool]) -> Verdict:
+    (first,), graph, setup = trials, trials[0].plan, trials[0].plan.task.setup
+    tracing = setup.coordinator.from_chief("the clock", graph.first_trace().seconds)
+    compiling = _COMPILING * (tracing + 1 / first.call())
+    began = first.now()
+    speed = first.settle(lambda speed: _SHARE * length.seconds_at(speed) < compiling)
+    seconds, cost = length.seconds_at(speed), compiling + _FIRST_STEPS / speed + 3 * _CALL_SECONDS
+    deadline, retry_from = began + _SHARE * seconds, None
+    if (now := first.now()) + cost > deadline:
+        return Verdict(speed, retry_from=(now - began + cost) / _SHARE, has_raced=False)
+    can_fuse = graph.stream.current.fits_on_device and setup.strategy.num_replicas_in_sync == 1
+    for kind in (FusedPlan, XlaPlan) if can_fuse else (XlaPlan,):
+        if (is_cut := is_cut_short()) or first.now() + cost > deadline:
+            retry_from = 0 if is_cut else 2 * seconds
             break
         logger.info(f"Trying the plan {kind.name}.")
         try:
@@ -106,7 +112,10 @@ def _race(graph: GraphPlan, steps: int, seconds: float, is_cut_short: Callable[[
         except (CannotCompile, tf.errors.ResourceExhaustedError) as error:
             logger.info(f"Passing over XLA: {getattr(error, 'reason', 'it runs out of memory')}.")
             break
-    return _final(trials, lambda: time.perf_counter() > deadline or is_cut_short())
+    if len(trials) == 1:
+        return Verdict(speed, retry_from)
+    best, gain = _final(trials, lambda: first.now() > deadline or is_cut_short())
+    return Verdict(statistics.median(first.speeds), retry_from, best.plan.name, gain, best.first_seconds)
 
 
 def _enter(kind: type[XlaPlan], graph: GraphPlan, speed_to_beat: float) -> list[_Trial]:
@@ -122,14 +131,11 @@ def _enter(kind: type[XlaPlan], graph: GraphPlan, speed_to_beat: float) -> list[
     return [trial]
 
 
-def _final(trials: list[_Trial], is_late: Callable[[], bool]) -> Choice:
-    """In turns, since a machine's speed drifts."""
-    graph = trials[0]
-    if len(trials) == 1:
-        return Choice(graph.plan, "by trial")
+def _final(trials: list[_Trial], is_late: Callable[[], bool]) -> tuple[_Trial, float]:
+    """The best of the compiled plans, and its gain. They take turns, since a machine's speed drifts."""
 
     def gain(trial: _Trial) -> float:
-        return statistics.median(own / its for own, its in zip(trial.speeds, graph.speeds, strict=False))
+        return statistics.median(own / its for own, its in zip(trial.speeds, trials[0].speeds, strict=False))
 
     for done in range(1, _ROUNDS + 1):
         for trial in trials:
@@ -138,6 +144,4 @@ def _final(trials: list[_Trial], is_late: Callable[[], bool]) -> Choice:
         if is_late() or (done >= 3 and second < _HOPELESS * first) or (done >= 7 and second < _BEHIND * first):
             break
     best = max(trials[1:], key=gain)
-    if gain(best) < _MARGIN:
-        return Choice(graph.plan, f"by trial: {best.plan.name} ran at {gain(best):.2f} times its speed")
-    return Choice(best.plan, f"by trial: {gain(best):.2f} times as fast as graph")
+    return best, gain(best)

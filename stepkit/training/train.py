@@ -1,18 +1,17 @@
-"""Resolves a recipe into the few things that the driver needs, and trains it."""
+"""Trains a recipe."""
 
-import functools
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError, kind_of
-from stepkit.base.events import Listener
 from stepkit.base.options import override
-from stepkit.base.recipe import Parts, Recipe, make_part
-from stepkit.data.sources.nothing import NoData
+from stepkit.base.recipe import Recipe
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
 from stepkit.report.run import Run
-from stepkit.training.callbacks import KerasCallbacks
+from stepkit.training.resolving import resolve
+from stepkit.training.threads.choice import ThreadChoice
 
 
 def train(recipe: Recipe, **options: Any) -> Run:
@@ -47,20 +46,10 @@ def train(recipe: Recipe, **options: Any) -> Run:
     return train_with(recipe, options, source=None)
 
 
-def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None) -> Run:
+def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None, *, can_restart: bool = False) -> Run:
+    """If it `can_restart` in a new process, it may raise `WorthARestart` before its first step."""
     options = override(recipe.options, **changes)
-    with open_job(resolve(recipe, source), options, keep_is_given="keep" in changes) as job:
-        return run_job(job, start(job))
-
-
-def resolve(recipe: Recipe, source: Path | None = None) -> Parts:
-    return Parts(
-        make_step=functools.partial(make_part, recipe, "step"),
-        make_data=NoData if recipe.data is None else functools.partial(make_part, recipe, "data"),
-        make_eval_data=None if recipe.eval_data is None else functools.partial(make_part, recipe, "eval_data"),
-        hooks=recipe.hooks,
-        loggers=recipe.loggers,
-        listener=KerasCallbacks(recipe.callbacks) if recipe.callbacks else Listener(),
-        config=recipe.config,
-        source=source,
-    )
+    threads = ThreadChoice(dataclasses.replace(recipe, options=options), source, can_restart=can_restart)
+    with open_job(resolve(recipe, source), options, keep_is_given="keep" in changes, threads=threads.choose) as job:
+        started = start(job)
+        return run_job(job, threads.review(started))

@@ -11,7 +11,7 @@ from stepkit import StepkitError
 from stepkit.distribute.clusters import srun
 from stepkit.distribute.clusters.slurm import expand_counts, expand_hosts, read_task
 from stepkit.driver.startup.same_job import name_job
-from stepkit.training.train import resolve
+from stepkit.training.resolving import resolve
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "7", "SLURM_PROCID": "0", "SLURM_JOB_NODELIST": "n[1-4]"}
 STEP = BATCH | {

@@ -18,7 +18,7 @@ from stepkit.step.state.inventory import Key
 from stepkit.step.state.settings import Settings
 from stepkit.store.checkpoint import read_checkpoint
 from stepkit.store.manager import CheckpointManager
-from stepkit.training.train import resolve
+from stepkit.training.resolving import resolve
 
 _EPOCHS, _EPOCH_STEPS, _EVAL_STEPS = 3, 3, 2
 

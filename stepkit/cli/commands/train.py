@@ -12,7 +12,7 @@ from stepkit.base.recipe_files import find_recipe, import_recipe, shipped_recipe
 from stepkit.cli import exits
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
-from stepkit.cli.startup import import_tensorflow
+from stepkit.cli.startup import import_tensorflow, restarter
 
 _CODES = {
     "finished": exits.DONE,
@@ -34,7 +34,9 @@ def main(arguments: Sequence[str]) -> int:
     source = find_recipe(arguments[0])
     exits.pause_on_signals()
     exits.leave_on_second_ctrl_c()
+    restart = restarter()
     import_tensorflow()
+    from stepkit.training.threads.choice import WorthARestart
     from stepkit.training.train import train_with
 
     recipe = import_recipe(source)
@@ -43,4 +45,9 @@ def main(arguments: Sequence[str]) -> int:
     changes, config = parse_flags(
         arguments[1:], defaults, recipe.config, prog=f"stepkit train {arguments[0]}", description=_DESCRIPTION
     )
-    return _CODES[train_with(dataclasses.replace(recipe, config=config, options=defaults), changes, source).status]
+    recipe = dataclasses.replace(recipe, config=config, options=defaults)
+    try:
+        return _CODES[train_with(recipe, changes, source, can_restart=restart is not None).status]
+    except WorthARestart:
+        assert restart is not None
+        restart()

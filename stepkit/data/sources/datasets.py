@@ -71,10 +71,8 @@ class DatasetPass(Pass):
         self.offset, self._place = mark["index"], {name: mark[name] for name in self._place}
         return is_exact
 
-    def stand_in(self) -> tf.data.Dataset | None:
-        specs = tf.nest.flatten(self._feed.spec)
-        is_fixed = all(isinstance(each, tf.TensorSpec) and each.shape[1:].is_fully_defined() for each in specs)
-        return repeated(self._feed.batch, self._feed.spec) if is_fixed else None
+    def stand_in(self) -> tf.data.Dataset:
+        return repeated(self._feed.batch, self._feed.spec)
 
     def _pull(self) -> None:
         self._feed.index += 1  # A batch that fails counts as one of this pass.

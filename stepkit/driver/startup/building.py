@@ -23,6 +23,7 @@ class BuildSettings:
     precision: str = "float32"
     recipe_sha256: str | None = None
     raw_random: str = "stateful"  # Or "seeded". A run that was begun in format 1 keeps its old draws.
+    rewrites: bool = False  # One that was begun before format 4 keeps its old rounding.
 
 
 def seeded(make: Callable[[], Any], seed: int) -> Any:

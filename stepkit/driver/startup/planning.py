@@ -1,45 +1,56 @@
 """Which plan a run takes: the one that was asked for, the one that it had, or the fastest."""
 
 import math
+from typing import NamedTuple
 
+from stepkit.base.options import Options
 from stepkit.base.spans import parse_duration
-from stepkit.distribute.devices import core_count, describe, thread_count
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress, planned_steps
 from stepkit.driver.step_runner import StepRunner
-from stepkit.plans.compiled import FusedPlan, XlaPlan
+from stepkit.plans.auto import choose
+from stepkit.plans.compiled import XlaEvaluation, XlaPlan
+from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
-from stepkit.plans.trials import choose
+from stepkit.plans.trials import Length
 
 _GUESSED_EPOCH = 200  # Steps, for data that does not tell its length.
+
+
+class Settled(NamedTuple):
+    why: str | None = None  # A remark on the plan.
+    speed: float | None = None  # Steps a second, if `auto` knows.
 
 
 def kept_plan(job: Job, progress: Progress, saved_plan: str) -> str:
     """The plan to build with. XLA draws other numbers, so `auto` keeps that of a run, unless it was debugging."""
     if job.options.plan != "auto":
         return job.options.plan
-    can_keep = progress.iteration and saved_plan != "eager" and job.strategy.num_replicas_in_sync == 1
-    return saved_plan if can_keep else "graph"
+    return saved_plan if progress.iteration and saved_plan != "eager" else "graph"
 
 
-def settle_plan(job: Job, runner: StepRunner, progress: Progress) -> str | None:
-    """For a step that is built and restored. Gives a remark on the plan that it has then."""
-    options, plan, why = job.options, runner.training, None
+def settle_plan(job: Job, runner: StepRunner, progress: Progress) -> Settled:
+    """For a step that is built and restored."""
+    options, plan, settled = job.options, runner.training, Settled()
     if options.plan == "auto" and progress.iteration:
-        why = "as before" if isinstance(plan, XlaPlan) else None
+        settled = Settled("as before" if isinstance(plan, XlaPlan) else None)
     elif options.plan == "auto" and isinstance(plan, GraphPlan):
-        steps = planned_steps(options, options.steps_per_epoch or plan.stream.current.length or _GUESSED_EPOCH) or 0
-        seconds = parse_duration("max_time", options.max_time) or math.inf
-        runner.training, why = choose(plan, steps, seconds, lambda: job.interrupts.signalled is not None)
-        if isinstance(runner.training, XlaPlan) and options.threads is None and _has_idle_cores(job):
-            why += f"; a large step may gain from --threads {core_count()}"
+        choice = choose(
+            plan, length_of(options, plan.stream.current.length), lambda: job.interrupts.signal() is not None
+        )
+        runner.training, settled = choice.plan, Settled(choice.why, choice.speed)
+    elif isinstance(plan, FusedPlan) and job.strategy.num_replicas_in_sync > 1:
+        settled = Settled("it runs as xla, since XLA cannot compile a loop over several devices")
     elif isinstance(plan, FusedPlan) and not plan.stream.current.fits_on_device:
-        why = "it runs as xla, since only numeric Arrays of up to 1 GiB stay on the device"
+        settled = Settled("it runs as xla, since only numeric Arrays of up to 1 GiB stay on the device")
     if isinstance(runner.training, XlaPlan):
         runner.training.may_fall_back = options.plan == "auto"
-    return why
+        if isinstance(runner.evaluation, GraphPlan) and plan.task.setup.rewrites:
+            runner.evaluation = XlaEvaluation(runner.evaluation)
+    return settled
 
 
-def _has_idle_cores(job: Job) -> bool:
-    """XLA runs few ops at once."""
-    return describe(job.strategy) == "cpu" and thread_count() < core_count()
+def length_of(options: Options, batches: int | None) -> Length:
+    """Of a run over data with that many batches in a pass."""
+    steps = planned_steps(options, options.steps_per_epoch or batches or _GUESSED_EPOCH) or 0
+    return Length(steps, parse_duration("max_time", options.max_time) or math.inf)

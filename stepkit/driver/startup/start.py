@@ -15,7 +15,7 @@ from stepkit.driver.saving.python_state import stateful_parts, write_states
 from stepkit.driver.startup.building import BuildSettings, build_step
 from stepkit.driver.startup.changes import metadata_of, review_changes
 from stepkit.driver.startup.open_data import Data
-from stepkit.driver.startup.planning import kept_plan, settle_plan
+from stepkit.driver.startup.planning import Settled, kept_plan, settle_plan
 from stepkit.driver.startup.restoring import (
     AnyRestore,
     RestoreRecord,
@@ -41,8 +41,9 @@ class Start:
     startup_state: dict[str, Any]  # For each checkpoint.
     metadata: dict[str, Any]  # For run.json.
     restored: list[str]  # What was restored and what was not, in sentences.
-    why_this_plan: str | None
+    settled: Settled
     build_seconds: float
+    why_these_threads: str | None = None
 
 
 def start(job: Job) -> Start:
@@ -92,6 +93,7 @@ def _build_settings(
         precision=metadata["precision"],
         recipe_sha256=metadata["recipe"] and metadata["recipe"]["sha256"],
         raw_random="seeded" if before is None else before.raw_random,
+        rewrites=before is None or before.rewrites,
     )
 
 
@@ -115,6 +117,7 @@ def _setup(job: Job, record: StepRecord, progress: Progress, settings: BuildSett
         syncs_batch_norm=options.batch_norm == "synced",
         is_saved=job.is_saved,
         coordinator=job.coordinator,
+        rewrites=settings.rewrites,
         fused_kernels=options.fused_kernels,
         seeds_raw_ops=settings.raw_random == "seeded",
     )

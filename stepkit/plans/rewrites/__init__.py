@@ -1,0 +1,1 @@
+"""Changes to a traced step that make it faster, and leave its update as it is but for rounding."""

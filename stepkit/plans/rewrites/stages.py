@@ -1,0 +1,72 @@
+"""Which ops of a step on several replicas XLA compiles together.
+
+XLA takes one device, so the graph is cut wherever a value crosses to another. Each op runs as late as it can. That
+puts a forward pass in one stage with its backward pass, before the all-reduce, and the update in one after it.
+"""
+
+import graphlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from stepkit.step.state.inventory import replica_parts
+
+_SHAPED_BY_VALUES = ("Unique", "UniqueV2", "Where")
+
+
+class Stage(NamedTuple):
+    device: str | None  # None for the ops between the compiled stages.
+    ops: list[tf.Operation]  # Each after those that it needs.
+
+
+def stages_of(function: Any, devices: list[str]) -> list[Stage]:
+    """In an order in which they can run. Constants are in none, so that each stage can have its own."""
+    given = {each.op for each in function.inputs}
+    ops = [op for op in _in_order(function.graph) if op not in given and op.type != "Const"]
+    homes = dict(_homes(function, ops, set(map(device_name, devices))))
+    depths = {op: 0 if homes[op] else -1 for op in ops}  # From the end: even if compiled, and odd if not.
+    for op in reversed(ops):
+        for needed in filter(depths.__contains__, _needs(op)):
+            gap = 0 if homes[needed] == homes[op] else 2 if homes[needed] and homes[op] else 1
+            depths[needed] = max(depths[needed], depths[op] + gap)
+    stages: dict[tuple[int, str], Stage] = {}
+    for op in ops:
+        stages.setdefault((-depths[op], homes[op] or ""), Stage(homes[op], [])).ops.append(op)
+    return [stages[key] for key in sorted(stages)]
+
+
+def device_name(name: str) -> str:
+    """Without the job and the task, which an op may leave out."""
+    spec = tf.DeviceSpec.from_string(name)
+    return f"/device:{spec.device_type}:{spec.device_index}"
+
+
+def is_collective(op: tf.Operation) -> bool:
+    return op.type.startswith(("Collective", "Nccl"))
+
+
+def _in_order(graph: tf.Graph) -> list[tf.Operation]:
+    return list(graphlib.TopologicalSorter({op: _needs(op) for op in graph.get_operations()}).static_order())
+
+
+def _needs(op: tf.Operation) -> list[tf.Operation]:
+    return [*(each.op for each in op.inputs), *op.control_inputs]
+
+
+def _homes(function: Any, ops: list[tf.Operation], devices: set[str]) -> Iterator[tuple[tf.Operation, str | None]]:
+    """The device that compiles each. It takes no other resources than its own variables."""
+    places = {id(part.handle): part.device for each in function.variables for part in replica_parts(each)}
+    captures = zip(function.inputs[::-1], function.captured_inputs[::-1], strict=False)
+    held = {inner.ref(): device_name(places[id(outer)]) for inner, outer in captures if id(outer) in places}
+    varying: set[Any] = set()  # XLA would compile a stage anew for each shape of these.
+    for op in ops:
+        device = device_name(op.device)
+        resources = [each for each in op.inputs if each.dtype == tf.resource]
+        varies = op.type in _SHAPED_BY_VALUES or any(each.ref() in varying for each in op.inputs)
+        if varies:
+            varying.update(each.ref() for each in op.outputs if op.type == "Shape" or not each.shape.is_fully_defined())
+        is_local = device in devices and all(held.get(each.ref()) == device for each in resources)
+        if is_local:
+            held.update({each.ref(): device for each in op.outputs if each.dtype == tf.resource})
+        yield op, device if is_local and not varies and not is_collective(op) else None

@@ -1,0 +1,22 @@
+"""Resolves a recipe into the few things that the driver needs."""
+
+import functools
+from pathlib import Path
+
+from stepkit.base.events import Listener
+from stepkit.base.recipe import Parts, Recipe, make_part
+from stepkit.data.sources.nothing import NoData
+from stepkit.training.callbacks import KerasCallbacks
+
+
+def resolve(recipe: Recipe, source: Path | None = None) -> Parts:
+    return Parts(
+        make_step=functools.partial(make_part, recipe, "step"),
+        make_data=NoData if recipe.data is None else functools.partial(make_part, recipe, "data"),
+        make_eval_data=None if recipe.eval_data is None else functools.partial(make_part, recipe, "eval_data"),
+        hooks=recipe.hooks,
+        loggers=recipe.loggers,
+        listener=KerasCallbacks(recipe.callbacks) if recipe.callbacks else Listener(),
+        config=recipe.config,
+        source=source,
+    )
