@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
+from stepkit.base.limits import check_path_length
 from stepkit.base.recipe import Recipe
 
 
@@ -31,6 +32,11 @@ def find_recipe(name: str) -> Path:
     raise StepkitError(
         f"There is no recipe '{name}'.{near} Give the path of a Python file, or a shipped recipe: {listing(shipped)}."
     )
+
+
+def import_named_recipe(name: str) -> Recipe:
+    check_path_length("The recipe", name)
+    return import_recipe(find_recipe(name))
 
 
 def import_recipe(path: Path, siblings: Path | None = None) -> Recipe:

@@ -1,7 +1,7 @@
-"""What `eval`, `predict` and `export` share: a run's step, loaded, and its data."""
+"""What `eval`, `predict`, `sample` and `export` share: a run's step, loaded, and its data."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from tyro.conf import DisallowNone, Positional, arg
 
 from stepkit.base.options import Options
-from stepkit.base.recipe_files import import_recipe
+from stepkit.base.recipe import Recipe
+from stepkit.base.recipe_files import import_named_recipe, import_recipe
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import parse_flags
-from stepkit.cli.parsing import Flags, Switch, first_operand, flag_names, parse_command
+from stepkit.cli.parsing import (
+    Flags,
+    Switch,
+    first_operand,
+    flag_names,
+    parse_command,
+    parse_with_tyro,
+    spellings_beside,
+)
 from stepkit.cli.startup import import_tensorflow
 from stepkit.store.folder import RECIPE_COPY
 from stepkit.store.metadata import glance_at, is_run, run_holding
@@ -31,6 +40,13 @@ class RunFlags:
     which: Literal["last", "best"] = "last"
     # short for --which best
     best: Switch = False
+    # build the step from this file or shipped recipe, and not from the run's own code
+    recipe: Annotated[DisallowNone[str | None], arg(metavar="FILE", help_behavior_hint="")] = None
+
+
+@dataclass(frozen=True)
+class _RecipeFlag:
+    recipe: DisallowNone[str | None] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,38 +57,54 @@ class DataFlags(RunFlags):
     devices: str = "auto"
 
 
-def parse_for_run(kind: type[Flags], arguments: Sequence[str], *, prog: str) -> tuple[Flags, list[str]]:
+def parse_for_run(
+    kind: type[Flags], arguments: Sequence[str], *, prog: str, never_yielded: Collection[str] = ()
+) -> tuple[Flags, list[str]]:
     """The command's own flags, and the arguments that are left for the config of the run that they name."""
     run = place_of(first_operand(kind, arguments, prog=prog))
-    return parse_command(kind, arguments, _clashing_fields(run, flag_names(kind)), prog=prog)
+    fields = _clashing_fields(run, flag_names(kind), arguments, prog)
+    for name in (name for name in never_yielded if name in fields):
+        print(f"Note: --{name} is stepkit's own. The config's field is --config.{name}.", file=sys.stderr)
+    return parse_command(kind, arguments, [name for name in fields if name not in never_yielded], prog=prog)
 
 
-def _clashing_fields(run: Place, flags: list[str]) -> list[str]:
+def _clashing_fields(run: Place, flags: list[str], arguments: Sequence[str], prog: str) -> list[str]:
     """The recipe is imported only if the run's record shows a clash, since devices should be started before it."""
     folder = run if is_run(run) else run_holding(run)
     metadata = glance_at(folder)
-    if not (metadata.get("recipe") and isinstance(metadata.get("config"), dict) and metadata["config"].keys() & flags):
+    if not (isinstance(recorded := metadata.get("config"), dict) and recorded.keys() & flags):
+        return []
+    given, _ = parse_with_tyro(spellings_beside(_RecipeFlag, recorded), arguments, prog=prog, add_help=False)
+    if given.recipe is not None:
+        return _fields_of(lambda: import_named_recipe(given.recipe))
+    if not metadata.get("recipe"):
         return []
     original = Path(metadata["recipe"]["path"])
-    for source in (lasting_copy(each) for each in (original, folder / RECIPE_COPY) if each.is_file()):
-        import_tensorflow()
-        with redirect_stdout(sys.stderr):
-            return field_names(import_recipe(source, original.parent).config)  # A dict's keys are no flags.
-    return []
+    source = next((lasting_copy(each) for each in (original, folder / RECIPE_COPY) if each.is_file()), None)
+    return [] if source is None else _fields_of(lambda: import_recipe(source, original.parent))
+
+
+def _fields_of(imported: Callable[[], Recipe]) -> list[str]:
+    import_tensorflow()
+    with redirect_stdout(sys.stderr):
+        return field_names(imported().config)  # A dict's keys are no flags.
 
 
 @contextmanager
-def opened(asked: RunFlags) -> Iterator["Loaded"]:
-    """Whatever is said meanwhile goes to stderr, which leaves stdout to the result."""
-    options = Options(devices=asked.devices if isinstance(asked, DataFlags) else "cpu")
+def opened(asked: RunFlags, step_flags: Sequence[str] = ()) -> Iterator["Loaded"]:
+    """The step is built with the config's `step_flags`. Whatever is said meanwhile goes to stderr."""
+    options = Options(devices=getattr(asked, "devices", "cpu"))
     import_tensorflow()
     from stepkit.distribute import devices
     from stepkit.inference.load import load_with_recipe
     from stepkit.report.reporter import reporting
 
+    def reconfigure(config: Any) -> Any:
+        return _with_flags(config, step_flags) if step_flags else config
+
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
         with devices.start(options.devices, threads=None).scope():
-            loaded = load_with_recipe(asked.run, "best" if asked.best else asked.which)
+            loaded = load_with_recipe(asked.run, "best" if asked.best else asked.which, asked.recipe, reconfigure)
         yield loaded
 
 
@@ -87,4 +119,8 @@ def data_of(loaded: "Loaded", part: str, flags: Sequence[str], *, needs_labels: 
 
 
 def config_with(loaded: "Loaded", flags: Sequence[str]) -> Any:
-    return parse_flags(flags, None, loaded.recipe.config, prog="stepkit train RECIPE", description="")[1]
+    return _with_flags(loaded.recipe.config, flags)
+
+
+def _with_flags(config: Any, flags: Sequence[str]) -> Any:
+    return parse_flags(flags, None, config, prog="stepkit train RECIPE", description="")[1]

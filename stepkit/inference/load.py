@@ -1,7 +1,8 @@
 """Rebuilds the step of a stored run from its recipe and a checkpoint, without its data."""
 
 import dataclasses
-import fnmatch
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,25 +10,30 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.recipe import Parts, Recipe
-from stepkit.base.recipe_files import import_recipe
 from stepkit.base.selection import parse_selection
 from stepkit.compat.numerics import computing_with
 from stepkit.data.specs import blank_batch, decode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.progress import Progress, from_saved
 from stepkit.driver.startup.building import BuildSettings, build_step
-from stepkit.driver.startup.changes import source_digest
 from stepkit.driver.startup.restoring import build_and_restore, python_side_in
 from stepkit.driver.step_runner import RunnerState, StepRunner
+from stepkit.inference.other_code import (
+    changes_between,
+    explaining_misfit,
+    given_recipe,
+    stored_recipe,
+    warn_of_unsaved,
+)
 from stepkit.plans.task import Setup
 from stepkit.step.state.averaging import assign_averages
 from stepkit.step.state.inventory import Inventory
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.config import with_recorded
-from stepkit.store.folder import RECIPE_COPY
 from stepkit.store.manager import CheckpointManager, find_checkpoint, read_whole
-from stepkit.store.metadata import glance_at, is_run, read_metadata, run_holding
-from stepkit.store.places.place import Place, lasting_copy, names_in, place_of
+from stepkit.store.metadata import glance_at, run_holding
+from stepkit.store.places.place import Place, place_of
+from stepkit.store.restoring.matching import check_same_parts, names
 from stepkit.store.restoring.restore import Restore
 from stepkit.training.train import resolve
 
@@ -36,6 +42,7 @@ from stepkit.training.train import resolve
 class Loaded:
     runner: StepRunner
     recipe: Recipe  # With the checkpoint's config.
+    config: Any  # What the step was built with.
     seed: int
     iteration: int
     eval_steps: int | None
@@ -46,7 +53,11 @@ class Loaded:
 
 
 def load(
-    run: str | Path, which: Literal["last", "best"] = "last", *, recipe: Recipe | None = None, averaged: bool = False
+    run: str | Path,
+    which: Literal["last", "best"] = "last",
+    *,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    averaged: bool = False,
 ) -> Any:
     """The step of a stored run, with all its state. It needs no data.
 
@@ -55,8 +66,9 @@ def load(
     Args:
         run: The folder or URL of a run, or of one checkpoint.
         which: `last`, or `best` for a run that was trained with the option `best`.
-        recipe: The recipe to build the step from, as is needed for a run that was started from Python. Without it
-            the run's recipe file is imported, which runs its code. Either way the config is the checkpoint's.
+        recipe: A `Recipe`, or the file of one, to build the step from: for code that is newer than the run, or for a
+            run that was started from Python. Without it the run's own recipe is imported, which runs its code.
+            Either way the config is the checkpoint's.
         averaged: Whether the models get the averaged weights of optimizers with `use_ema`, in place of the raw ones.
 
     Returns:
@@ -78,26 +90,39 @@ def load(
     return loaded.step
 
 
-def load_with_recipe(run: str | Path, which: str, recipe: Recipe | None = None) -> Loaded:
+def load_with_recipe(
+    run: str | Path,
+    which: str,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    reconfigure: Callable[[Any], Any] = lambda config: config,
+) -> Loaded:
+    """The step is built with what `reconfigure` makes of the checkpoint's config."""
     where, checkpoint = _choose(place_of(run), which)
     progress, settings = from_saved(Progress, checkpoint.progress), from_saved(BuildSettings, checkpoint.progress)
-    run_dir = run_holding(where)
+    run_dir, is_new_code = run_holding(where), recipe is not None
     with computing_with(settings.precision):
-        recipe = recipe or _recipe_of(run_dir, settings.recipe_sha256, run)
+        recipe = stored_recipe(run_dir, settings.recipe_sha256, run) if recipe is None else given_recipe(recipe)
         recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, settings.config))
-        runner = _runner(resolve(recipe), settings, from_saved(RunnerState, checkpoint.progress))
-        restore = Restore(
-            checkpoint,
-            runner.inventory,
-            parse_selection("all"),
-            where=str(where),
-            continues_run=True,
-            needs_same_parts=True,
-        )
-        epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
-        build_and_restore(runner, restore, python_side_in(checkpoint), epoch, epoch_has_begun=True)
+        config = reconfigure(recipe.config)
+        changes = [] if config is recipe.config else changes_between(recipe.config, config)
+        parts = resolve(dataclasses.replace(recipe, config=config))
+        runner = _runner(parts, settings, from_saved(RunnerState, checkpoint.progress))
+        with explaining_misfit(run, changes, is_new_code=is_new_code):
+            _restore(runner, checkpoint, str(where), may_differ=is_new_code or bool(changes))
     options = glance_at(run_dir).get("options", {})
-    return Loaded(runner, recipe, settings.seed, progress.iteration, options.get("eval_steps"))
+    return Loaded(runner, recipe, config, settings.seed, progress.iteration, options.get("eval_steps"))
+
+
+def _restore(runner: StepRunner, checkpoint: Checkpoint, where: str, *, may_differ: bool) -> None:
+    progress, inventory = from_saved(Progress, checkpoint.progress), runner.inventory
+    added = names(inventory.owners - checkpoint.owners) if may_differ else set()
+    everything = parse_selection("all")
+    restore = Restore(checkpoint, inventory, everything, where=where, continues_run=True, needs_same_parts=not added)
+    epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
+    build_and_restore(runner, restore, python_side_in(checkpoint), epoch, epoch_has_begun=True)
+    if may_differ:
+        check_same_parts(inventory.owners & checkpoint.owners, checkpoint.owners, where)
+        warn_of_unsaved(inventory, checkpoint, added, where)
 
 
 def _choose(path: Place, which: str) -> tuple[Place, Checkpoint]:
@@ -112,19 +137,6 @@ def _choose(path: Place, which: str) -> tuple[Place, Checkpoint]:
     if not best.exists():
         raise StepkitError(f"The best checkpoint, {best}, is no longer there. Load 'last', or another by its folder.")
     return best, checkpoint if best == where else read_whole(best)
-
-
-def _recipe_of(run_dir: Place, digest: str | None, asked: str | Path) -> Recipe:
-    """The code that wrote the checkpoint. The original comes first, since it can find the files beside it."""
-    recorded = read_metadata(run_dir)["recipe"] if is_run(run_dir) else None
-    copy = run_dir / RECIPE_COPY
-    if recorded is None or not copy.is_file():
-        raise StepkitError(f"{asked} holds no recipe file, as when it was started from Python. Pass recipe= to load.")
-    original = Path(recorded["path"])
-    older = (run_dir / name for name in names_in(run_dir) if fnmatch.fnmatch(name, "recipe.old*.py"))
-    versions = (lasting_copy(each) for each in (original, copy, *older) if each.is_file())
-    source = next((each for each in versions if source_digest(each) == digest), None)
-    return import_recipe(source or lasting_copy(copy), original.parent)
 
 
 def _runner(parts: Parts, settings: BuildSettings, state: RunnerState) -> StepRunner:

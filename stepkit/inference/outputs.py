@@ -1,9 +1,10 @@
-"""The files of `predict` and `export`. One replaces only an earlier output that nobody has changed since.
+"""The files of `predict`, `sample` and `export`. One replaces only an earlier output that is unchanged.
 
 An output is known by a mark that holds its digest: the comment of a zip archive, or else a hidden file beside it.
 """
 
 import hashlib
+import mimetypes
 import os
 import tempfile
 import zipfile
@@ -15,7 +16,7 @@ from typing import Any
 from stepkit.base.errors import StepkitError
 from stepkit.store.config import as_json
 from stepkit.store.files import flush_to_disk, writing_to
-from stepkit.store.places.place import Place, files_in, is_taken
+from stepkit.store.places.place import Place, files_in, is_taken, place_of
 from stepkit.store.places.remote import Remote
 
 _FIX = "Move it away, or choose another --out."
@@ -26,22 +27,39 @@ def paths_in(config: Any) -> list[str]:
     return [os.path.expanduser(each) for each in _strings_in(as_json(config)) if "\0" not in each]  # noqa: PTH111
 
 
+def names_folder(typed: str) -> bool:
+    if typed.endswith("/"):
+        return True
+    out = place_of(typed)
+    return os.path.isdir(out) if isinstance(out, Path) else bool(out.files())  # noqa: PTH112 (Path's may raise.)
+
+
+def is_file_type(suffix: str) -> bool:
+    """Unlike the end of `v1.2`."""
+    return suffix.lower() in {*mimetypes.types_map, ".npz", ".npy", ".webp"}
+
+
 def require_free(target: Place, inputs: Iterable[str]) -> None:
     """Refuses a place where writing would destroy something, or cannot succeed."""
+    require_room_for(target)
+    if is_taken(target):
+        require_no_input(target, inputs)
+        if not (_is_earlier_upload(target) if isinstance(target, Remote) else _is_earlier_output(target)):
+            raise in_the_way(target)
+
+
+def require_room_for(target: Place) -> None:
     if isinstance(target, Remote):
         target.require_bucket()
-        if is_taken(target) and not _is_earlier_upload(target):
-            raise _in_the_way(target)
         return
     blocker = next((each for each in target.parents if os.path.lexists(each)), None)
     if blocker is not None and not os.path.isdir(blocker):  # noqa: PTH112 (Path's raises where it may not look.)
         raise StepkitError(f"{blocker} is no folder, so it cannot hold {target.name}. {_FIX}")
-    if not os.path.lexists(target):
-        return
-    if os.path.realpath(target) in map(os.path.realpath, inputs):
+
+
+def require_no_input(target: Place, inputs: Iterable[str]) -> None:
+    if isinstance(target, Path) and os.path.realpath(target) in map(os.path.realpath, inputs):
         raise StepkitError(f"{target} is an input of this run, so it is not replaced. Choose another --out.")
-    if not _is_earlier_output(target):
-        raise _in_the_way(target)
 
 
 def staged(target: Place) -> AbstractContextManager[Path]:
@@ -87,8 +105,8 @@ def _mark(file: Path) -> None:
         archive.comment = _archive_digest(archive)
 
 
-def _in_the_way(target: Place) -> StepkitError:
-    return StepkitError(f"{target} exists, and is not known as an unchanged output of predict or export. {_FIX}")
+def in_the_way(target: Place) -> StepkitError:
+    return StepkitError(f"{target} exists, and is not known as an unchanged output of stepkit's. {_FIX}")
 
 
 def _is_earlier_upload(target: Remote) -> bool:

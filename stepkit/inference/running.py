@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -17,12 +17,15 @@ from stepkit.data.passes import Reading
 from stepkit.data.sources.arrays import Arrays
 from stepkit.data.sources.own_rows import OwnRows
 from stepkit.data.stream import Stream
-from stepkit.distribute.replicas import local_replicas, spans_workers
+from stepkit.distribute.replicas import local_replicas
+from stepkit.inference.keeping import traces_of
+from stepkit.inference.seeds import check_seed
 from stepkit.plans.eager import EagerPlan
-from stepkit.plans.graph import GraphPlan
+from stepkit.plans.kept import KeptPlan, Traces
 from stepkit.plans.prediction import predictions
 from stepkit.plans.task import Setup, Task
 from stepkit.step.origin import origin_of
+from stepkit.step.randomness import own_generators_seeded
 from stepkit.step.record import record_of
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Inventory
@@ -51,59 +54,66 @@ def evaluate(step: Any, data: Any, steps: int | None = None) -> Values:
         >>> stepkit.evaluate(step, data)["loss"] < 0.01
         True
     """
-    with _running(step, "evaluate", data, steps) as (task, stream):
-        plan = (EagerPlan if origin_of(step).is_eager else GraphPlan)(task, stream)
+    with _running(step, "evaluate", data, steps) as (traces, stream):
+        task = traces.task
+        plan = EagerPlan(task, stream) if origin_of(step).is_eager else KeptPlan(traces, stream)
         task.reset()
         while plan.done != steps and not stream.current.ended:
             plan.advance(_CALL_STEPS if steps is None else min(_CALL_STEPS, steps - plan.done))
         return task.read()
 
 
-def predict(step: Any, data: Any, steps: int | None = None) -> Any:
+def predict(step: Any, data: Any, steps: int | None = None, *, seed: int | None = None) -> Any:
     """Runs a step's `predict` over some data. It uses the averaged weights of `use_ema`, and leaves the step as it was.
 
     Args:
         step: A step with a `predict` method, from `run.step`, from `load` or from a hook's argument.
         data: Anything that a recipe takes as data. `Arrays` are not shuffled.
         steps: The most batches to take. Default: one pass.
+        seed: Of whatever `step.predict` and the data draw. Default: the run's seed.
 
     Returns:
         NumPy arrays in the structure that `step.predict` returns, with one row an example in the order of the input.
 
     Raises:
         StepkitError: The step has no `predict` or it returns no dense tensors of one row an example, `data` is no
-            source of batches or is endless with no `steps`, or `steps` is no whole number above 0.
+            source of batches or is endless with no `steps`, or `steps` or `seed` is out of range.
 
     Example:
         >>> step = stepkit.train(stepkit.Recipe(Line, data)).step
         >>> stepkit.predict(step, stepkit.Arrays(np.ones((5, 1), "float32"), batch_size=2)).shape
         (5, 1)
     """
-    with _running(step, "predict", _in_order(data), steps) as (task, stream):
-        return predictions(task, stream, steps, eagerly=origin_of(step).is_eager)
+    with _running(step, "predict", in_order(data), steps, seed) as (traces, stream):
+        return predictions(traces, stream, steps, eagerly=origin_of(step).is_eager)
 
 
 @contextmanager
-def _running(step: Any, name: str, data: Any, steps: int | None) -> Iterator[tuple[Task, Stream]]:
+def _running(
+    step: Any, name: str, data: Any, steps: int | None, seed: int | None = None
+) -> Iterator[tuple[Traces, Stream]]:
     record, origin = record_of(step), origin_of(step)
     if steps is not None and not is_count(steps):
         raise StepkitError(f"steps is {steps!r}. Give a whole number, 1 or more.")
+    check_seed(seed)
     if (method := record.method(name)) is None:
         raise StepkitError(f"{record.name} has no {name} method. Add `def {name}(self, batch)`.")
-    inventory = Inventory(record)
+    inventory, used = Inventory(record), origin.seed if seed is None else int(seed)
     strategy = _strategy_of(inventory)
     with (
-        IsolatedRng(origin.seed, name),
+        IsolatedRng(used, name),
         computing_with(origin.precision),
         explaining_tensorflow(),
         averaged_weights(inventory),
+        nullcontext() if seed is None else own_generators_seeded(inventory, used, name),
     ):
-        stream = Stream(data, origin.seed, Reading(local_replicas(strategy)), for_training=False)
+        stream = Stream(data, used, Reading(local_replicas(strategy)), for_training=False)
         stream.step = step
         if steps is None and stream.current.endless:
             raise StepkitError(f"The data to {name} is endless. Set steps to the number of batches to take.")
-        _meet_other_workers(strategy)
-        yield Task(Setup(inventory, strategy, origin.seed), name, method), stream
+        with traces_of(step, name, strategy, lambda: Task(Setup(inventory, strategy, used), name, method)) as traces:
+            traces.task.seeder.use_seed(used)
+            yield traces, stream
         stream.rewind()
 
 
@@ -112,15 +122,9 @@ def _strategy_of(inventory: Inventory) -> tf.distribute.Strategy:
     return next((each.distribute_strategy for each in spread), tf.distribute.get_strategy())
 
 
-def _meet_other_workers(strategy: tf.distribute.Strategy) -> None:
-    """In an op that `peer_timeout` limits. The broadcast of a task's new variables would wait without end."""
-    if spans_workers(strategy):
-        strategy.reduce("SUM", tf.zeros([]), axis=None)
-
-
-def _in_order(data: Any) -> Any:
+def in_order(data: Any) -> Any:
     if isinstance(data, OwnRows):
-        return dataclasses.replace(data, batches=_in_order(data.batches))
+        return dataclasses.replace(data, batches=in_order(data.batches))
     if isinstance(data, Arrays):
         return Arrays(data.arrays, data.batch_size, shuffle=False, drop_remainder=data.drop_remainder)
     return data

@@ -1,24 +1,30 @@
 """Runs a step's `predict` over some data, a batch a call."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.compat.in_tensorflow.tf_graphs import nodes_in
 from stepkit.data.batches import as_tensors
 from stepkit.data.specs import Specs, with_few_rows_open
 from stepkit.data.stream import Stream
 from stepkit.distribute.gathering import gather
 from stepkit.distribute.replicas import spans_workers
+from stepkit.plans.audit import STATEFUL_RANDOM_OP
+from stepkit.plans.kept import Traces
 from stepkit.plans.task import Task
 from stepkit.step.building import building_outside_the_graph
+from stepkit.step.python_draws import PythonDraws
 from stepkit.step.train_step import refuse_every
 
 
-def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool) -> Any:
+def predictions(traces: Traces, stream: Stream, steps: int | None, *, eagerly: bool) -> Any:
     """What it returns for each batch, joined along the first axis."""
+    task = traces.task
     specs, strategy, found = Specs(), task.setup.strategy, list[Any]()
     task.gets_own_rows = stream.holds_own_rows
     is_on_workers = spans_workers(strategy)
@@ -35,7 +41,7 @@ def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool)
     @functools.cache
     def traced(index: int) -> Any:
         spec = with_few_rows_open(specs.known[index], strategy.num_replicas_in_sync)
-        return tf.function(call, autograph=False).get_concrete_function(spec)
+        return traces.of(spec, lambda: _trace(traces, call, spec))
 
     while len(found) != steps and not (current := stream.current).ended:
         function = call if eagerly else traced(specs.index_for(current.spec()))
@@ -45,6 +51,15 @@ def predictions(task: Task, stream: Stream, steps: int | None, *, eagerly: bool)
         if stream.reads_the_model and len(found) != steps:
             stream.look()
     return tf.nest.map_structure(functools.partial(_joined, task), *(part for parts in found for part in parts))
+
+
+def _trace(traces: Traces, call: Callable[[Any], Any], spec: Any) -> Any:
+    draws = PythonDraws(traces.task.record.step)
+    function = tf.function(call, autograph=False).get_concrete_function(spec)
+    traces.task.setup.inventory.refresh()  # A layer that was built just now may hold a generator.
+    if draws.used() or any(STATEFUL_RANDOM_OP.fullmatch(node.op) for node in nodes_in(function.graph)):
+        traces.can_repeat = False
+    return function
 
 
 def _checked(task: Task, outputs: Any) -> Any:

@@ -1,17 +1,23 @@
 """Draws that depend on the seed and the position in the run, never on what was drawn before."""
 
-from collections.abc import Container, Iterator
-from contextlib import contextmanager, nullcontext
+import functools
+import random
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from stepkit.compat.functions import unconverted
 from stepkit.compat.global_rng import derive_seed
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.step.raw_random import RawRandom
-from stepkit.step.state.inventory import Inventory, backing, replica_parts
+from stepkit.step.state.inventory import Inventory, backing, replica_parts, snapshot_of
+from stepkit.step.state.walk import walk
+
+_OWN_GENERATORS = (tf.random.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class _Generator(tf.random.Generator):  # type: ignore[misc]
@@ -52,6 +58,10 @@ class Seeder:
         with strategy.scope():
             self._fallback = keras.random.SeedGenerator(0)
         self._raw = RawRandom(strategy) if seeds_raw_ops else None
+
+    def use_seed(self, seed: int) -> None:
+        """From the next `reseed` on. One that is already in a graph keeps the old seed."""
+        self._source = (seed, self._source[1])
 
     def own_variables(self) -> list[tf.Variable]:
         """The states that no step holds. Within a replica, only those of that replica."""
@@ -95,3 +105,34 @@ class Seeder:
             # Layers that were given one seed keep drawing alike, as when an image and its mask are flipped.
             given = generator.get_config()["seed"]
             yield str(key) if given is None else given, generator
+
+
+@contextmanager
+def own_generators_seeded(inventory: Inventory, *source: int | str) -> Iterator[None]:
+    """The generators that a step has made for itself, which a run leaves to go their own way, start from `source`."""
+    with ExitStack() as stack:
+        for path, held in walk(inventory.record.step):
+            if isinstance(held, _OWN_GENERATORS) and held is not inventory.record.rng:
+                stack.callback(_seed_own(held, derive_seed(*source, *path)))
+        yield
+
+
+def _seed_own(generator: Any, seed: int) -> Callable[[], object]:
+    """Gives a function that undoes it."""
+    if isinstance(generator, tf.random.Generator):
+        undo = snapshot_of([generator.state])
+        for part in replica_parts(generator.state):  # The last word is the key.
+            part.assign([0] * (part.shape[0] - 1) + [seed], read_value=False)
+        return undo
+    if isinstance(generator, random.SystemRandom):
+        return lambda: None
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        before, bits.state = bits.state, type(bits)(seed).state
+        return functools.partial(setattr, bits, "state", before)
+    if isinstance(generator, random.Random):
+        undo = functools.partial(generator.setstate, generator.getstate())
+    else:
+        undo = functools.partial(generator.set_state, generator.get_state())
+    generator.seed(seed)
+    return undo

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
         from stepkit.inference.running import evaluate
 
         if loaded.recipe.eval_data is None:
-            raise StepkitError(f"The recipe of {asked.run} has no eval_data. For samples, use: stepkit predict")
+            raise StepkitError(f"The recipe of {asked.run} has no eval_data. For samples, use: stepkit sample")
         data, _ = data_of(loaded, "eval_data", flags, needs_labels=True)
         values = evaluate(loaded.step, data, loaded.eval_steps if asked.steps is None else asked.steps)
     if asked.json:

@@ -1,17 +1,16 @@
 """`stepkit predict RUN`: writes what a stored run's step predicts, or its sample pictures."""
 
-import mimetypes
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tyro.conf import arg
+from tyro.conf import DisallowNone, arg
 
 from stepkit.base.errors import StepkitError
 from stepkit.cli import exits
 from stepkit.cli.stored_runs import DataFlags, config_with, data_of, opened, parse_for_run
+from stepkit.inference.seeds import check_seed
 from stepkit.store.places.place import Place, place_of
 
 if TYPE_CHECKING:
@@ -29,44 +28,51 @@ class Flags(DataFlags):
     """
 
     out: Annotated[str, arg(metavar="PATH", help=_OUT_HELP, help_behavior_hint="")] = ""
+    # of what the step draws (default: the run's)
+    seed: Annotated[DisallowNone[int | None], arg(help_behavior_hint="")] = None
 
 
 def main(arguments: Sequence[str]) -> int:
     asked, flags = parse_for_run(Flags, arguments, prog="stepkit predict")
+    check_seed(asked.seed)
     with opened(asked) as loaded:
         record = loaded.runner.record
         if record.method("predict") is not None or record.samples is None:
-            written = [_write_predictions(loaded, asked.out or _DEFAULT_FILE, flags, asked.steps)]
+            written = [_write_predictions(loaded, asked, flags)]
         elif flags:
-            raise StepkitError(f"{record.name} only has samples, which take no data. Leave out {flags[0]}.")
+            raise StepkitError(
+                f"{record.name} only has samples, which take no data. Leave out {flags[0]}, or use: stepkit sample"
+            )
         else:
-            written = list(_write_pictures(loaded, asked.out or "samples"))
+            written = list(_write_pictures(loaded, asked.out or "samples", asked.seed))
     for path in written:
         print(f"Wrote {path}")
     return exits.DONE
 
 
-def _write_predictions(loaded: "Loaded", typed: str, flags: Sequence[str], steps: int | None) -> Place:
-    from stepkit.inference.outputs import paths_in, require_free, staged
+def _write_predictions(loaded: "Loaded", asked: Flags, flags: Sequence[str]) -> Place:
+    from stepkit.inference.outputs import names_folder, paths_in, require_free, staged
     from stepkit.inference.prediction_files import by_name, writer_for
     from stepkit.inference.running import predict
 
-    out = place_of(typed) / (_DEFAULT_FILE if _names_folder(typed) else "")
+    typed, steps = asked.out or _DEFAULT_FILE, loaded.eval_steps if asked.steps is None else asked.steps
+    out = place_of(typed) / (_DEFAULT_FILE if names_folder(typed) else "")
     write = writer_for(Path(out.name).suffix)
     inputs = paths_in(loaded.recipe.config) + paths_in(config_with(loaded, flags))
     require_free(out, inputs)  # Before the work, which may be long.
     data, names = data_of(loaded, "data" if loaded.recipe.eval_data is None else "eval_data", flags, needs_labels=False)
-    arrays = by_name(predict(loaded.step, data, loaded.eval_steps if steps is None else steps))
+    arrays = by_name(predict(loaded.step, data, steps, seed=asked.seed))
     require_free(out, inputs)
     with staged(out) as aside:
         write(aside, arrays, names)
     return out
 
 
-def _write_pictures(loaded: "Loaded", typed: str) -> Iterator[Place]:
+def _write_pictures(loaded: "Loaded", typed: str, seed: int | None) -> Iterator[Place]:
     from stepkit.inference.outputs import paths_in, require_free, staged
+    from stepkit.inference.sampling.draw import first_block
 
-    pictures = _pictures(loaded.runner.samples(), typed)
+    pictures = _pictures(loaded.runner.samples() if seed is None else first_block(loaded.step, seed), typed)
     for path in pictures:
         require_free(path, paths_in(loaded.recipe.config))
     for path, png in pictures.items():
@@ -76,22 +82,16 @@ def _write_pictures(loaded: "Loaded", typed: str) -> Iterator[Place]:
 
 
 def _pictures(samples: Any, typed: str) -> dict[Place, bytes]:
+    from stepkit.inference.outputs import is_file_type, names_folder
     from stepkit.report.grids import grids_of
     from stepkit.report.records import file_name
 
     out, grids = place_of(typed), grids_of(samples)
     file = Path(out.name)
-    suffix = "" if _names_folder(typed) else file.suffix.lower()
+    suffix = "" if names_folder(typed) else file.suffix.lower()
     if suffix == ".png":
         stems = {name: file.stem if len(grids) == 1 else f"{file.stem}-{file_name(name)}" for name in grids}
         return {out.parent / (stems[name] + file.suffix): grid.png for name, grid in grids.items()}
-    if suffix in {*mimetypes.types_map, ".npz", ".npy", ".webp"}:
+    if is_file_type(suffix):
         raise StepkitError(f"Pictures cannot be written as {suffix}. End --out with .png, or for a folder with /.")
     return {out / f"{file_name(name)}.png": grid.png for name, grid in grids.items()}
-
-
-def _names_folder(typed: str) -> bool:
-    if typed.endswith("/"):
-        return True
-    out = place_of(typed)
-    return os.path.isdir(out) if isinstance(out, Path) else bool(out.files())  # noqa: PTH112 (Path's may raise.)

@@ -1,5 +1,6 @@
 """Notices a change to anything that a traced graph has frozen: flags, numbers, functions, members."""
 
+import math
 import zlib
 from typing import Any
 
@@ -12,9 +13,13 @@ from stepkit.step.state.walk import PLAIN_TYPES, Path, is_container, walk
 class Settings:
     """The Python side of a step at one moment."""
 
-    def __init__(self, step: Any) -> None:
+    def __init__(self, step: Any, most_bytes: float = math.inf) -> None:
+        """An array of more bytes than that is not read, so only its replacement is noticed."""
         self._found = list(walk(step))  # Holds the objects, so that no id is reused.
-        self._summary = [(path, _summary(value)) for path, value in self._found]
+        self._summary = [
+            (path, id(value) if isinstance(value, np.ndarray) and value.nbytes > most_bytes else _summary(value))
+            for path, value in self._found
+        ]
 
     def differ_from(self, other: "Settings") -> bool:
         return self._summary != other._summary

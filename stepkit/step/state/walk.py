@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_keras.nested_optimizers import with_inner_optimizers
+from stepkit.step.origin import Kept
 
 Path = tuple[str, ...]
 Children = Iterable[tuple[str, Any]]
@@ -55,7 +56,7 @@ def is_container(value: Any) -> bool:
 
 
 def _children(value: Any) -> Children:
-    if isinstance(value, VARIABLE_TYPES):
+    if isinstance(value, (*VARIABLE_TYPES, Kept)):
         return ()
     if isinstance(value, Mapping):
         return ((_key_name(key, index), item) for index, (key, item) in enumerate(value.items()))
