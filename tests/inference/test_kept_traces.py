@@ -4,12 +4,13 @@ import argparse
 import copy
 import gc
 import weakref
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from steps import Line, fit, floats, mlp, points, state_of
+from steps import Line, TinyGAN, fit, floats, mlp, points, state_of
 
 import stepkit
 from stepkit.step.origin import kept_with
@@ -52,16 +53,59 @@ def test_a_second_call_traces_nothing_and_sees_new_weights(devices):
     assert TRACED == [] and later[0]["loss"] == 21 and later == as_a_first_call(step)
 
 
+class CountedGAN(TinyGAN):
+    def evaluate(self, real):
+        TRACED.append("evaluate")
+        return self.forward(real)
+
+    def predict(self, real):
+        TRACED.append("predict")
+        return self.discriminator(real, training=True)
+
+
+@pytest.mark.slow
 def test_a_hook_pays_in_the_first_epoch_only():
-    counts = []
+    counts, data = [], [points(2)]
 
     def hook(step, epoch):
         TRACED.clear()
-        both(step, [floats(1)])
+        both(step, data)
+        stepkit.sample(step, 1, draw_with="samples")
         counts.append(len(TRACED))
 
-    fit(Noisy, DATA, epochs=3, hooks=[hook], plan="graph")
-    assert counts == [2, 0, 0]
+    step = fit(CountedGAN, data, eval_data=data, epochs=3, hooks=[hook], plan="graph").step
+    assert counts == [2, 0, 0] and both(step, data) == as_a_first_call(step, data)
+
+
+@pytest.mark.slow
+def test_workers_trace_anew_together_if_one_has_to(cluster):
+    Path("hooked.py").write_text(
+        """
+import json, os, stepkit, tensorflow as tf
+from steps import Line, floats
+
+IS_CHIEF = json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 0
+traced = []
+
+class Step(Line):
+    def predict(self, x):
+        traced.append(1)
+        return self.w * x
+
+    def samples(self):
+        return {"fake": self.rng.uniform([1, 2, 2])}
+
+def hook(step, epoch):
+    if IS_CHIEF and epoch.number == 3:
+        step.note = stepkit.sample(step, 2, draw_with="samples")
+    assert stepkit.predict(step, [floats(1, 2)]).tolist() == [-epoch.number, -2 * epoch.number]
+    assert len(traced) == [1, 1, 2, 2][epoch.number - 1]
+
+recipe = stepkit.Recipe(Step, [floats(1, 1)], hooks=[hook])
+"""
+    )
+    for worker in cluster.start("train", Path("hooked.py").absolute(), "--epochs", 4):
+        worker.ends_with(0)
 
 
 def test_predict_takes_a_seed_with_no_new_trace(plan):
@@ -161,7 +205,7 @@ def test_a_model_that_is_compiled_again_gets_its_new_loss():
 
 
 def test_the_traces_keep_neither_the_step_nor_the_data_alive():
-    step, data = Noisy(), stepkit.Arrays(floats(1, 2), 2)
+    step, data = CountedGAN(), stepkit.Arrays(points(2), 2)
     both(step, data)
     assert kept_with(step).traces is not None and copy.deepcopy(kept_with(step)).traces is None
     step_is_alive, data_is_alive = weakref.ref(step), weakref.ref(data)
