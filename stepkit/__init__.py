@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stepkit.distribute.gathering import gather, share
     from stepkit.inference.load import load
     from stepkit.inference.running import evaluate, predict
+    from stepkit.inference.sampling.sample import sample
     from stepkit.optimize.minimize import minimize
     from stepkit.report.run import Run
     from stepkit.step.logs.terms import Mean, Weighted
@@ -31,7 +32,7 @@ __all__ = [
     "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
     "StepkitError", "Stop", "TrainStep", "Weighted",
     "averaged", "bench", "check", "endless", "evaluate", "fit", "gather", "images", "load", "minimize", "predict",
-    "share", "train",
+    "sample", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -61,6 +62,7 @@ _HOMES = {
     "load": "inference.load",
     "minimize": "optimize.minimize",
     "predict": "inference.running",
+    "sample": "inference.sampling.sample",
     "share": "distribute.gathering",
     "train": "training.train",
 }

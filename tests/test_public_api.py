@@ -49,7 +49,11 @@ SIGNATURES = {
     ),
     "load": "(run, which='last', *, recipe=None, averaged=False)",
     "minimize": "(forward, batch, updates, *, micro_batches=1)",
-    "predict": "(step, data, steps=None)",
+    "predict": "(step, data, steps=None, *, seed=None)",
+    "sample": (
+        "(step, count=None, *, seed=None, out=None, data=None, draw_with=None, pixel_range=None, which='last', "
+        "recipe=None, config=None)"
+    ),
     "share": "(x)",
     "train": "(recipe, **options)",
 }
@@ -61,9 +65,10 @@ FLAGS = {
     ),
     "check": "json",
     "bench": "plan devices precision threads batch-size rounds seconds json profile",
-    "eval": "which best steps devices json data",
-    "predict": "which best steps devices out data",
-    "export": "which best out format raw",
+    "eval": "which best recipe steps devices json data",
+    "predict": "which best recipe steps devices out seed data",
+    "sample": "which best recipe count seed out draw-with pixel-range devices label",
+    "export": "which best recipe out format raw",
     "show": "json",
     "new": "from",
 }

@@ -20,6 +20,7 @@ from stepkit.plans.eager import EagerPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
 from stepkit.plans.task import Setup, Task
+from stepkit.step.origin import kept_with
 from stepkit.step.randomness import Seeder
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Owner
@@ -76,6 +77,7 @@ class StepRunner:
             self.evaluation = (EagerPlan if plan == "eager" else GraphPlan)(
                 Task(setup, "evaluate", record.evaluate), eval_data
             )
+        kept_with(record.step).shapes = [plan.specs for plan in self.plans]
 
     @property
     def plans(self) -> list[Plan]:

@@ -12,7 +12,7 @@ from stepkit.step.python_draws import PythonDraws
 from stepkit.step.state.inventory import replica_parts
 from stepkit.step.state.lookup_tables import MUTABLE_TYPES
 
-_STATEFUL_RANDOM_OP = re.compile(
+STATEFUL_RANDOM_OP = re.compile(
     r"Random(?!Dataset|IndexShuffle).*|(Parameterized)?TruncatedNormal|Multinomial|.*CandidateSampler|SampleDistortedBoundingBox.*"
 )
 _TABLE_CHANGES = ("LookupTableInsert", "LookupTableRemove")
@@ -37,7 +37,7 @@ def watching_python_draws(task: Task) -> Iterator[PythonDraws]:
 
 
 def raw_draws(task: Task, traced: TracedStep) -> str | None:
-    if not (random_ops := set(filter(_STATEFUL_RANDOM_OP.fullmatch, traced.op_types))):
+    if not (random_ops := set(filter(STATEFUL_RANDOM_OP.fullmatch, traced.op_types))):
         return None
     return (
         f"{task.title} draws from stateful tf.random ops ({listing(random_ops)}), whose state cannot be saved, so a "
