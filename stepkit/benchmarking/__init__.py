@@ -1,1 +1,1 @@
-"""`bench`: `timing` measures one setting, `rounds` runs all in turns, and `results` compares them."""
+"""`bench`: `rounds` runs child processes in turns, each `measuring` one thing, and `results` compares them."""

@@ -10,10 +10,11 @@ from typing import Any
 from stepkit.base.errors import RunFailed, StepkitError, shown
 from stepkit.base.recipe import Recipe
 from stepkit.benchmarking.axes import Axes, axes_of, flags_for, settings_for
+from stepkit.benchmarking.measuring.timing import write_profile
 from stepkit.benchmarking.report import BenchReport
-from stepkit.benchmarking.results import hardware, results_of
+from stepkit.benchmarking.results import fit_results_of, hardware, peaks_of, results_of
 from stepkit.benchmarking.rounds import Turns, measure
-from stepkit.benchmarking.timing import write_profile
+from stepkit.benchmarking.yardsticks import Yardsticks
 from stepkit.children.child import Child, ChildFailed
 from stepkit.children.request import Request, request_for
 from stepkit.children.setting import Setting
@@ -36,7 +37,7 @@ def bench(
     profile: str | Path | None = None,
     **options: Any,
 ) -> BenchReport:
-    """Measures a recipe's speed under every combination of the settings, as `stepkit bench` does.
+    """Measures a recipe's speed and where its time goes, for each combination of settings, as `stepkit bench` does.
 
     Each combination runs in a child process, so it may have other devices and threads than this one has started with.
 
@@ -54,9 +55,10 @@ def bench(
         **options: Any other field of `Options`, or else of the recipe's config.
 
     Returns:
-        A dict of what `--json` prints: `recipe`, `hardware`, `versions`, `results`, `fastest` (an index into the
-        results, or None if all failed), `flags` and `profile`, which are also attributes. It prints and displays as a
-        table. A combination that fails is a result with an `error`.
+        A dict of what `--json` prints: `recipe`, `hardware`, `versions`, `results`, `model_fit` (the results of
+        Keras's `Model.fit`, if the step is a compiled model), `peaks`, `fastest` (an index into `results`, or None if
+        all failed), `flags` and `profile`, which are also attributes. It prints and displays as tables. Each result
+        has its speed, its FLOPs and its `time_shares`, or else an `error`.
 
     Raises:
         StepkitError: A setting is wrong, or the recipe refers to something that cannot be copied.
@@ -83,7 +85,10 @@ def bench_request(request: Request, axes: Axes, turns: Turns, profile: Path | No
         settings = settings_for(request, source, axes)
         own_size = as_json(request.recipe.config)
         own_size = own_size.get("batch_size") if isinstance(own_size, dict) else None
-        results = results_of(measure(settings, turns.rounds, turns.seconds, tell), own_size)
+        yardsticks = Yardsticks()
+        measured = measure(settings, turns.rounds, turns.seconds, tell, yardsticks.peers_of)[: len(settings)]
+        tell("counting FLOPs")
+        results, of_fit = results_of(measured, yardsticks, own_size), fit_results_of(measured, yardsticks, own_size)
         sound = [index for index, each in enumerate(results) if each["error"] is None]
         best = max(sound, key=lambda index: results[index]["examples_per_second"], default=None)
         if best is not None and profile is not None:
@@ -94,6 +99,8 @@ def bench_request(request: Request, axes: Axes, turns: Turns, profile: Path | No
         hardware=hardware(),
         versions=versions(),
         results=results,
+        model_fit=of_fit,
+        peaks=peaks_of(yardsticks),
         fastest=best,
         flags=shlex.join([*flags, *flags_for(fastest, request.fields)]) if fastest else None,
         profile=str(profile) if fastest and profile else None,

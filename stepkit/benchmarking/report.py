@@ -1,37 +1,22 @@
 """A benchmark as people read it."""
 
 import shlex
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from stepkit.benchmarking.results import Result
+from stepkit.benchmarking.tables import SETTINGS, Table, tables_of, with_prefix
 from stepkit.report import text
 from stepkit.report.html import markup
 from stepkit.report.printed import Printed
 
 _INPUT_BOUND = 1.25  # What one cached batch must gain for the input to be named.
-_SETTINGS = {
-    "plan": "plan",
-    "devices": "devices",
-    "precision": "precision",
-    "threads": "threads",
-    "batch_size": "batch",
-}
-_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "steps_per_second": ("steps/s", lambda value: text.rate(value).removesuffix(" steps/s")),
-    "spread": ("±", "{:.0%}".format),
-    "examples_per_second": ("examples/s", lambda value: text.rate(value).removesuffix(" steps/s")),
-    "cached_gain": ("cached", "{:.2f}x".format),
-    "scaling_efficiency": ("scaling", "{:.0%}".format),
-    "compile_seconds": ("compile", text.duration),
-    "warmup_seconds": ("warm-up", text.duration),
-    "peak_host_bytes": ("host MB", lambda value: f"{value / 1e6:,.0f}"),
-    "peak_gpu_bytes": ("GPU MB", lambda value: f"{value / 1e6:,.0f}"),
-}
 
 
 class BenchReport(Printed):
@@ -39,15 +24,13 @@ class BenchReport(Printed):
 
     def print_to(self, console: Console) -> None:
         console.print(Text(self._machine(), "dim"), soft_wrap=True)
-        headings, *rows = self._cells()
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for heading in headings:
-            table.add_column(heading, justify="left" if heading in _SETTINGS.values() else "right")
-        for index, cells in enumerate(rows):
-            table.add_row(*map(Text, cells), style="bold green" if index == self["fastest"] else None)
-        # Cut to the terminal's width, a figure would lose digits.
-        console.width = max(console.width, console.measure(table, options=console.options.update_width(999)).maximum)
-        console.print(table)
+        for table in map(self._drawn, tables_of(self._rows(), self._varied(), console.width)):
+            # Not even one column of figures may fit beside the settings.
+            console.width = max(
+                console.width, console.measure(table, options=console.options.update_width(999)).maximum
+            )
+            console.print("", table)
+        console.print()
         for label, reason in self._failures():
             console.print(Text.assemble((label, "red"), reason), soft_wrap=True)
         for note in self._notes():
@@ -56,11 +39,10 @@ class BenchReport(Printed):
             console.print(Text.assemble("Fastest: ", (self._advice(), "bold")), soft_wrap=True)
 
     def _repr_html_(self) -> str:
-        headings, *rows = self._cells()
         fastest = markup.span(self._advice(), markup.BOLD) if self["fastest"] is not None else ""
         return markup.page(
             markup.block(markup.span(self._machine(), markup.DIM)),
-            markup.table(headings, rows, marked=self["fastest"]),
+            *map(self._as_html, tables_of(self._rows(), self._varied(), sys.maxsize)),
             *(
                 markup.block(markup.span(label, f"color:{markup.RED}") + markup.escaped(reason))
                 for label, reason in self._failures()
@@ -69,38 +51,67 @@ class BenchReport(Printed):
             markup.block(fastest and f"Fastest: {fastest}"),
         )
 
+    def _drawn(self, table: Table) -> RichTable:
+        drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+        for heading in table.headings:
+            drawn.add_column(heading, justify="left" if heading in SETTINGS.values() else "right")
+        for index, cells in table.rows.items():
+            drawn.add_row(*map(Text, cells), style="bold green" if index == self["fastest"] else None)
+        return drawn
+
+    def _as_html(self, table: Table) -> str:
+        marked = next((row for row, index in enumerate(table.rows) if index == self["fastest"]), None)
+        return markup.table(table.headings, table.rows.values(), marked)
+
     def _machine(self) -> str:
         machine = self["hardware"]
         return ", ".join([machine["cpu"], text.counted(machine["cores"], "core"), *machine["gpus"]])
 
+    def _rows(self) -> list[Result]:
+        return [*self["results"], *self.get("model_fit", ())]
+
     def _varied(self) -> list[str]:
         results = self["results"]
-        return [name for name in _SETTINGS if name == "plan" or len({each[name] for each in results} - {None}) > 1]
+        return [name for name in SETTINGS if name == "plan" or len({each[name] for each in results} - {None}) > 1]
 
-    def _cells(self) -> Iterator[list[str]]:
-        """The headings, and then a row for each setting."""
-        results, varied = self["results"], self._varied()
-        shown = [name for name in _FIGURES if any(each.get(name) is not None for each in results)]
-        shown = shown or ["steps_per_second"]
-        yield [*(_SETTINGS[name] for name in varied), *(_FIGURES[name][0] for name in shown)]
-        for result in results:
-            figures = ["" if result.get(name) is None else _FIGURES[name][1](result[name]) for name in shown]
-            yield [*(str(result[name]) for name in varied), *(["failed"] if result["error"] else figures)]
+    def _label(self, result: Result) -> str:
+        return ", ".join(str(result[name]) for name in self._varied() if result[name] is not None)
 
     def _failures(self) -> Iterator[tuple[str, str]]:
-        for result in (each for each in self["results"] if each["error"] is not None):
-            label = ", ".join(str(result[name]) for name in self._varied())
-            yield f"{label} failed: ", text.printable(_first_lines(result["error"]))
+        for result in (each for each in self._rows() if each["error"] is not None):
+            yield f"{self._label(result)} failed: ", _first_lines(result["error"])
 
     def _notes(self) -> Iterator[str]:
-        if any(each["heat"] > 1 for each in self["results"] if each["error"] is None):
+        if any(each["heat"] > 1 for each in self._rows() if each["error"] is None):
             yield "Not all settings fit in memory at once, so some were measured after the others."
+        yield from dict.fromkeys(self._notes_on_the_work())
         if self["fastest"] is not None:
             gain = self["results"][self["fastest"]]["cached_gain"]
             verdict = "the input is the bottleneck" if gain >= _INPUT_BOUND else "the input keeps up"
             yield f"On one cached batch the fastest setting runs {gain:.2f} times as fast: {verdict}."
+        for fit in (each for each in self.get("model_fit", ()) if "gain" in each):
+            best = self["results"][fit["against"]]
+            threads = (
+                "" if fit["threads"] == best["threads"] else f", which had {text.counted(fit['threads'], 'thread')}"
+            )
+            yield f"{self._label(best)} runs {fit['gain']:.2f} times as fast as Model.fit{threads}."
         if self["profile"]:
             yield f"Open the trace with: xprof --logdir {shlex.quote(self['profile'])}"
+
+    def _notes_on_the_work(self) -> Iterator[str]:
+        for peak in self.get("peaks", ()):
+            if peak["flops_per_second"] is None:
+                yield f"The peak of {peak['devices']} is not known: {_first_lines(peak['error'])}"
+            else:
+                rate = with_prefix(peak["flops_per_second"], "FLOP/s")
+                yield f"The peak of {peak['devices']} is {rate}, on large {peak['dtype']} matrices."
+        for result in self["results"]:
+            if reason := result.get("why_no_flops"):
+                yield f"The FLOPs are not known: {_first_lines(reason).rstrip('.')}."
+            if result.get("flops_vary"):
+                yield "The FLOPs vary from batch to batch. Those shown are the mean of the first few."
+            if reason := result.get("why_no_time_shares"):
+                yield f"The time could not be split: {_first_lines(reason).rstrip('.')}."
 
     def _advice(self) -> str:
         if self.keywords is not None:
@@ -110,4 +121,4 @@ class BenchReport(Printed):
 
 def _first_lines(message: str) -> str:
     words = " ".join(message.split())
-    return words if len(words) <= 400 else f"{words[:150]} ... {words[-245:]}"
+    return text.printable(words if len(words) <= 400 else f"{words[:150]} ... {words[-245:]}")

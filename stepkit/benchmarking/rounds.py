@@ -4,10 +4,11 @@ import numbers
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from typing import Any
 
 from stepkit.base.errors import StepkitError, shown
 from stepkit.base.spans import is_count
-from stepkit.benchmarking.timing import Ready, Timing, time_setting
+from stepkit.benchmarking.measuring.timing import time_setting
 from stepkit.children.child import Child, ChildFailed
 from stepkit.children.setting import Setting
 
@@ -27,20 +28,30 @@ class Turns:
             raise StepkitError(f"seconds is {shown(self.seconds)}. Give a number above 0, at most {_MAX_SECONDS:,}.")
 
 
-@dataclass
+@dataclass(eq=False)
 class Measured:
-    setting: Setting
+    """A child that runs `work(report, setting, seconds)`, and what it reports: first `ready`, then a timing a turn."""
+
+    setting: Any
+    work: Callable[..., None] = time_setting
     group: int = 1  # Those of one group are in memory together.
-    ready: Ready | None = None
-    timings: list[Timing] = field(default_factory=list)
+    ready: Any = None
+    timings: list[Any] = field(default_factory=list)
     error: str | None = None
 
 
-def measure(settings: list[Setting], rounds: int, seconds: float, tell: Callable[[str], None]) -> list[Measured]:
-    """A setting that runs out of memory beside others moves to a later group."""
-    everything = waiting = [Measured(each) for each in settings]
+Peers = Callable[[Measured], list[Measured]]  # What is to take turns with one that has warmed up, and does not yet.
+
+
+def measure(
+    settings: list[Setting], rounds: int, seconds: float, tell: Callable[[str], None], peers: Peers = lambda _: []
+) -> list[Measured]:
+    """The settings, then their peers. One that runs out of memory beside others moves to a later group."""
+    everything: list[Measured] = []
+    waiting = [Measured(each) for each in settings]
     while waiting:
-        _run_group(waiting, rounds, seconds, tell)
+        _run_group(waiting, rounds, seconds, tell, peers)
+        everything += [each for each in waiting if each not in everything]
         crowded_out = [each for each in waiting if (each.error or "").startswith("Out of memory")]
         has_had_company = any(each.ready for each in waiting) and len(waiting) > 1
         waiting = crowded_out[len(crowded_out) == len(waiting) :] if has_had_company else []
@@ -49,15 +60,17 @@ def measure(settings: list[Setting], rounds: int, seconds: float, tell: Callable
     return everything
 
 
-def _run_group(group: list[Measured], rounds: int, seconds: float, tell: Callable[[str], None]) -> None:
+def _run_group(group: list[Measured], rounds: int, seconds: float, tell: Callable[[str], None], peers: Peers) -> None:
+    """Peers join the group."""
     with ExitStack() as stack:
         running = []
         for number, each in enumerate(group, 1):
             tell(f"warming up {number}/{len(group)}")
-            child = stack.enter_context(closing(Child(time_setting, each.setting, seconds)))
+            child = stack.enter_context(closing(Child(each.work, each.setting, seconds)))
             try:
                 each.ready = child.turn()
                 running.append((each, child))
+                group += peers(each)
             except ChildFailed as error:
                 each.error = str(error)
         for number in range(1, rounds + 1):

@@ -1,4 +1,4 @@
-"""Sees what a step all-reduces. On CPUs its trace holds no collective op to look for."""
+"""Sees what a step all-reduces, or leaves that out. On CPUs its trace holds no collective op to look for."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,3 +20,13 @@ def noting_all_reduces(note: Callable[[Any], None]) -> AbstractContextManager[No
         return all_reduce(context, reduce_op, value, options)
 
     return patched(tf.distribute.ReplicaContext, "all_reduce", noting)
+
+
+def skipping_all_reduces() -> AbstractContextManager[None]:
+    """Each replica keeps its own value. The results are wrong, and serve only to be timed."""
+
+    @unconverted
+    def skipping(context: Any, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return value
+
+    return patched(tf.distribute.ReplicaContext, "all_reduce", skipping)

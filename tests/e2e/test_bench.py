@@ -35,6 +35,27 @@ def data(config):
 
 recipe = stepkit.Recipe(lambda _: Line(), data, Config(), options=stepkit.Options(run_dir="run"))
 """
+MODEL = """
+from dataclasses import dataclass
+import keras, numpy as np, stepkit
+
+@dataclass(frozen=True)
+class Config:
+    batch_size: int = 4
+
+class Model(keras.Sequential):
+    def fit(self, *, batch_size, **others):
+        assert batch_size != 3, "no threes"
+        return super().fit(batch_size=batch_size, **others)
+
+def make(config):
+    model = Model([keras.Input([3]), keras.layers.Dense(5)])
+    model.compile("sgd", "mse")
+    return model
+
+arrays = np.ones([6, 3], "float32"), np.ones([6, 5], "float32")
+recipe = stepkit.Recipe(make, lambda config: stepkit.Arrays(arrays, config.batch_size), Config())
+"""
 QUICK = ["--rounds", 2, "--seconds", 0.02]
 
 
@@ -51,6 +72,8 @@ def test_it_measures_each_setting_and_its_flags_can_be_pasted():
     for each in sound:
         assert each["examples_per_second"] == 4 * each["steps_per_second"] and len(each["rounds"]) == 2
         assert min(each[name] for name in ("compile_seconds", "peak_host_bytes", "cached_steps_per_second")) > 0
+        assert sum(each["time_shares"].values()) == pytest.approx(1) and each["flops_per_step"] == 0
+    assert one["time_shares"]["all_reduce"] == 0 and report["model_fit"] == []
     assert two["scaling_efficiency"] == pytest.approx(np.median(np.divide(two["rounds"], one["rounds"])) / 2)
     assert one["scaling_efficiency"] is fused["scaling_efficiency"] is None
 
@@ -63,6 +86,22 @@ def test_it_measures_each_setting_and_its_flags_can_be_pasted():
     Command(*shlex.split(last.removeprefix("Fastest: stepkit"))).ends_with(0)
     fastest = max(sound, key=lambda each: each["examples_per_second"])
     assert (facts("run")["plan"], facts("run")["config"]) == (fastest["plan"], {"batch_size": 4, "size": 12})
+
+
+def test_a_compiled_model_is_held_against_fit_and_the_peak():
+    Path("model.py").write_text(MODEL)
+    flags = ["--plan", "graph", "--batch-size", 4, 3, *QUICK, "--json"]
+    report = json.loads(Command("bench", "model.py", *flags).ends_with(0))
+    (ours, _), (fitted, failed), (peak,) = report["results"], report["model_fit"], report["peaks"]
+    for each in (ours, fitted):
+        assert (each["flops_per_step"], each["examples_per_step"]) == (4 * 2 * (2 * 3 * 5), 3)
+        assert each["flops_per_second"] == pytest.approx(each["examples_per_second"] * 2 * (2 * 3 * 5))
+        assert each["share_of_peak"] == each["flops_per_second"] / peak["flops_per_second"]
+    assert fitted["gain"] == pytest.approx(np.median(np.divide(ours["rounds"], fitted["rounds"])))
+    assert (fitted["against"], fitted["threads"]) == (0, report["hardware"]["cores"])
+    assert "no threes" in failed["error"] and report["flags"].startswith("--plan graph")
+    shown = repr(BenchReport(report))
+    assert "Model.fit, 3 failed: AssertionError: no threes" in shown and "times as fast as Model.fit" in shown
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ _FOLDER_OR_NOTHING = PrimitiveConstructorSpec(
 
 @dataclass(frozen=True)
 class Flags:
-    """Measure a recipe's speed under each plan and setting. Its other flags work as for train.
+    """Measure a recipe's speed, FLOPs and use of time under each plan and setting. Its other flags work as for train.
 
     Give each setting one or several values. Every combination is measured.
     """

@@ -24,7 +24,9 @@ class CachedPass(Pass):
         self._feed = StackedFeed(self._spec, [tf.constant(np.stack([each] * steps)) for each in parts], steps)
         if self.fits_on_device:
             order = tf.tile(tf.range(len(parts[0]))[None], [_MOST_STEPS, 1])
-            self._device_feed = DeviceFeed(self._spec, list(map(tf.constant, parts)), order, 0, _MOST_STEPS)
+            # XLA would see that one row is the same in each step, and move the work on it out of the loop.
+            arrays = [tf.constant(np.concatenate([each] * 2) if len(each) == 1 else each) for each in parts]
+            self._device_feed = DeviceFeed(self._spec, arrays, order, 0, _MOST_STEPS)
 
     @property
     def ended(self) -> bool:
