@@ -12,10 +12,12 @@ import os
 import random
 import statistics
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from racers.workloads import WORKLOADS, Workload
@@ -24,7 +26,10 @@ from verdicts import print_hardware, verdict
 from stepkit.children.child import Child, ChildFailed, Report
 
 QUALIFYING_ROUNDS = 3
+LARGE = ("dcgan", "resnet", "gpt")
 _THREADS = (0, 1)  # The library's default, and one.
+# TensorFlow turns oneDNN on by itself only on some processors.
+_UNCOMPILED = [{"threads": n, "onednn": on} for on in (True, False) for n in _THREADS]
 Peer = tuple[str, list[dict[str, Any]]]  # A module of `racers`, and its settings.
 PEERS: dict[str, Peer] = {
     "stepkit": ("stepkit", [{}]),
@@ -32,21 +37,27 @@ PEERS: dict[str, Peer] = {
     "fit, defaults": ("tensorflow", [{"way": "fit"}]),
     "fit, best": (
         "tensorflow",
-        [{"way": "fit", "in_graph": True, "xla": xla, "threads": n} for xla in (False, True) for n in _THREADS],
+        [
+            *({"way": "fit", "in_graph": True, "xla": False, **each} for each in _UNCOMPILED),
+            *({"way": "fit", "in_graph": True, "xla": True, "threads": n} for n in _THREADS),
+        ],
     ),
     "by hand, best": (
         "tensorflow",
-        [{"way": "hand", "xla": xla, "threads": n} for xla in (None, "step", "loop") for n in _THREADS],
+        [
+            *({"way": "hand", "xla": None, **each} for each in _UNCOMPILED),
+            *({"way": "hand", "xla": xla, "threads": n} for xla in ("step", "loop") for n in _THREADS),
+        ],
     ),
     "PyTorch": ("torch", [*({"threads": n} for n in _THREADS), {"compiled": True}]),
-    "JAX": ("jax", [{"generator": each} for each in ("threefry2x32", "rbg")]),
+    "JAX": ("jax", [{"scans": False}, *({"generator": each} for each in ("threefry2x32", "rbg"))]),
 }
 TARGETS = {
     "Python loop": {"tiny": 2.5},
-    "fit, best": {"tiny": 3.0, "dense": 1.3, "conv": 1.0},
-    "by hand, best": {"tiny": 0.95, "dense": 0.95, "conv": 0.95},
-    "PyTorch": {"tiny": 1.0, "dense": 1.0, "conv": 1.0},
-    "JAX": {"tiny": 1.0, "dense": 1.0, "conv": 1.0},
+    "fit, best": dict.fromkeys(WORKLOADS, 0.97) | {"tiny": 3.0, "dense": 1.3, "conv": 1.15, "dcgan": 1.15},
+    "by hand, best": dict.fromkeys(WORKLOADS, 0.97),
+    "PyTorch": dict.fromkeys(WORKLOADS, 1.0),
+    "JAX": dict.fromkeys(WORKLOADS, 1.0),
 }
 FIT_PEERS: dict[str, Peer] = {
     "stepkit": ("stepkit_fit", [{"threads": n} for n in _THREADS]),
@@ -61,7 +72,6 @@ FIT_TARGETS = {"fit, defaults": {"tiny": 5.0}, "fit, best": dict.fromkeys(WORKLO
 class Entrant:
     setting: dict[str, Any]
     child: Child
-    speeds: list[float] = field(default_factory=list)
 
 
 def run_laps(report: Report, library: str, workload: Workload, setting: dict[str, Any]) -> None:
@@ -75,22 +85,46 @@ def run_laps(report: Report, library: str, workload: Workload, setting: dict[str
     importlib.import_module(f"racers.in_{library}").run(workload, lap, **setting)
 
 
+def enter(library: str, workload: Workload, setting: dict[str, Any]) -> Child:
+    """TensorFlow reads its choice of oneDNN as it is imported, so such a child starts from scratch."""
+    arguments = {name: value for name, value in setting.items() if name != "onednn"}
+    if "onednn" not in setting:
+        return Child(run_laps, library, workload, arguments)
+    with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS=str(int(setting["onednn"]))):
+        return Child(run_laps, library, workload, arguments, from_scratch=True)
+
+
+def is_worth_trying(workload: Workload, setting: dict[str, Any]) -> bool:
+    """On a CPU, XLA is ten times slower with convolutions in a loop, and a large step leaves it cores to fill."""
+    in_a_loop = setting.get("xla") == "loop" or "generator" in setting
+    is_narrow = setting.get("threads") == 1 and not setting.get("onednn")
+    return workload.name not in LARGE or not (is_narrow or (in_a_loop and not workload.heads))
+
+
 def best_of(name: str, peer: Peer, workload: Workload, stack: ExitStack) -> Entrant | None:
-    library, settings = peer
-    entrants = []
+    """Each setting meets the best so far, so that no more than two are in memory."""
+    (library, settings), best = peer, None
     for setting in settings if importlib.util.find_spec(library.partition("_")[0]) else []:
-        child = stack.enter_context(closing(Child(run_laps, library, workload, setting)))
+        if not is_worth_trying(workload, setting):
+            continue
+        entrant = Entrant(setting, stack.enter_context(closing(enter(library, workload, setting))))
         try:
-            child.turn()  # It compiles.
-            entrants.append(Entrant(setting, child))
+            entrant.child.turn()  # It compiles.
         except ChildFailed as error:
             print(f"{name} with {setting} fails: {str(error)[:200]}")
-    for _ in range(QUALIFYING_ROUNDS):
-        for each in entrants if len(entrants) > 1 else []:
-            each.speeds.append(each.child.turn())
-        entrants.sort(key=lambda each: -statistics.median(each.speeds or [0]))
-        entrants = [each for each in entrants if max(each.speeds or [1]) > min(entrants[0].speeds or [0]) / 2]
-    return entrants[0] if entrants else None
+            continue
+        if best is not None:
+            best, entrant = (entrant, best) if beats(entrant, best) else (best, entrant)
+            entrant.child.close()
+        best = best or entrant
+    return best
+
+
+def beats(entrant: Entrant, best: Entrant) -> bool:
+    ratios = [entrant.child.turn() / best.child.turn()]
+    while len(ratios) < QUALIFYING_ROUNDS and 0.7 < ratios[0] < 1 / 0.7:
+        ratios.append(entrant.child.turn() / best.child.turn())
+    return statistics.median(ratios) > 1
 
 
 def race(workload: Workload, rounds: int, peers: dict[str, Peer], targets: dict[str, dict[str, float]]) -> list[bool]:
@@ -99,20 +133,26 @@ def race(workload: Workload, rounds: int, peers: dict[str, Peer], targets: dict[
         # In a new order each round, since a turn is affected by the one before it.
         orders = (random.Random(number).sample(list(finalists), len(finalists)) for number in range(rounds))
         laps = [{peer: finalists[peer].child.turn() for peer in order} | matmul_peak() for order in orders]
-    share = statistics.median(lap["stepkit"] * workload.flops / lap["peak"] for lap in laps)
+    share = statistics.median(lap["stepkit"] * workload.least_flops() / lap["peak"] for lap in laps)
     peak = statistics.median(lap["peak"] for lap in laps)
-    print(f"\n{workload.name}: stepkit reaches {share:.0%} of the matrix-multiply peak, {peak / 1e9:,.0f} GFLOP/s")
-    met = []
+    print(f"\n{workload.name}: {workload.least_flops() / 1e9:.3g} GFLOP a step")
+    met = judged(
+        f"stepkit reaches {share:.0%} of the peak, {peak / 1e9:,.0f} GFLOP/s", share, 0.6 * (workload.name in LARGE)
+    )
     for peer, each in finalists.items():
         ratios = sorted(lap["stepkit"] / lap[peer] for lap in laps)
         ratio, speed = statistics.median(ratios), statistics.median(lap[peer] for lap in laps)
         figure = f"{peer:<14}{speed:>9,.1f} steps/s  stepkit is {ratio:.2f} times that"
         figure += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})  {each.setting or ''}"
-        if (target := targets.get(peer, {}).get(workload.name)) is None:
-            print(f"        {figure}")
-        else:
-            met.append(verdict(figure, f"{target} or more", ratio >= target))
+        met += judged(figure, ratio, targets.get(peer, {}).get(workload.name))
     return met
+
+
+def judged(figure: str, value: float, target: float | None) -> list[bool]:
+    if not target:
+        print(f"        {figure}")
+        return []
+    return [verdict(figure, f"{target} or more", value >= target)]
 
 
 def matmul_peak(size: int = 2048) -> dict[str, float]:
@@ -137,9 +177,11 @@ def main() -> bool:
     parser.add_argument("--fit", action="store_true", help="race stepkit.fit")
     asked = parser.parse_args()
     os.environ |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # All share a GPU.
+    os.environ["STEPKIT_CACHE"] = (cache := tempfile.TemporaryDirectory()).name  # As on a machine's first run.
     print_hardware()
     entries = (FIT_PEERS, FIT_TARGETS) if asked.fit else (PEERS, TARGETS)
-    return all([met for name in asked.workloads for met in race(WORKLOADS[name], asked.rounds, *entries)])  # noqa: C419
+    with cache:
+        return all([met for name in asked.workloads for met in race(WORKLOADS[name], asked.rounds, *entries)])  # noqa: C419
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from steps import Line, assert_same_run, fit, floats, points
+from steps import Line, assert_same_run, fit, floats, line_with, points
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
 
 import stepkit
@@ -27,6 +27,17 @@ def the_update_is_that_of_one_device(worker):
     for run in runs:
         assert_matches(run, by_hand(batches, 3))
     assert_matches(fit(lambda: Tagger(False, 2), batches, epochs=2), by_hand(batches, 2, normalises=False))
+
+
+def compiled_workers_agree_on_a_plan_and_on_the_update(worker):
+    batches = batches_of(sentences(11), 5)
+    assert_matches(fit(Tagger, batches, epochs=2, plan="xla"), by_hand(batches, 2))
+
+    def wordy(self, x):
+        return {"loss": self.w * tf.strings.to_number(tf.strings.as_string(x))}
+
+    long = {"epochs": 10**7, "hooks": [lambda *_: stepkit.Stop()]}  # So `auto` tries XLA, which fails on the second.
+    assert [fit(each, [floats(1, 3)], **long).step.w.numpy() for each in (Line, line_with(wordy))] == [-2, -2]
 
 
 def examples_are_gathered_and_draws_differ(worker):

@@ -43,7 +43,7 @@ def make_weights(workload: Workload) -> list[Any]:
         return [[kernel(sizes.VOCABULARY, n), kernel(workload.length, n), blocks, norm(n), biased(n, sizes.VOCABULARY)]]
     if workload.name == "resnet":
         blocks = [
-            [normed_conv(before, n), normed_conv(n, n), normed_conv(before, n, 1) if stride > 1 else None]
+            [normed_conv(before, n), normed_conv(n, n), normed_conv(before, n, 1) if stride > 1 else []]
             for (before, _), (n, stride) in itertools.pairwise([(64, 1), *sizes.RESNET_BLOCKS])
         ]
         return [[normed_conv(3, 64), blocks, biased(512, sizes.CLASSES)]]

@@ -16,4 +16,7 @@ def run(workload: Workload, lap: Callable[[], None], threads: int = 0, hears_bat
     model.compile()
     on_batch = (lambda batch, logs: None) if hears_batches else None
     laps = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: lap(), on_train_batch_end=on_batch)
-    stepkit.fit(model, *workload.examples(), batch_size=workload.batch_size, epochs=10_000, callbacks=[laps], verbose=0)
+    x, *y = workload.examples()
+    stepkit.fit(
+        model, x, y[0] if y else None, batch_size=workload.batch_size, epochs=10_000, callbacks=[laps], verbose=0
+    )

@@ -82,8 +82,8 @@ WORKLOADS = {
         Workload("dense", 64, 200, (784,), noise=64, width=256),
         Workload("conv", 64, 20, (28, 28, 1), noise=64),
         Workload("transformer", 32, 20, (65,), width=64, heads=4, blocks=2),
-        Workload("dcgan", 32, 2, (64, 64, 3), noise=100),
-        Workload("resnet", 32, 2, (32, 32, 3)),
-        Workload("gpt", 8, 2, (129,), width=384, heads=6, blocks=6),
+        Workload("dcgan", 32, 4, (64, 64, 3), noise=100),
+        Workload("resnet", 32, 4, (32, 32, 3)),
+        Workload("gpt", 8, 4, (129,), width=384, heads=6, blocks=6),
     )
 }

@@ -33,8 +33,8 @@ def choose(graph: GraphPlan, length: Length, is_cut_short: Callable[[], bool]) -
         return Choice(graph, obstacle)
     setup = graph.task.setup
     memory = Remembered(Verdict, (fingerprint(graph), describe(setup.strategy), thread_count()))
-    saved = setup.coordinator.from_chief("earlier trials", (known := memory.read()) and dataclasses.asdict(known))
-    known = saved and Verdict(**saved)
+    saved = setup.coordinator.from_chief("earlier trials", (own := memory.read()) and dataclasses.asdict(own))
+    known = Verdict(**saved) if isinstance(saved, dict) else None
     if known and (length.steps < _LEAST_STEPS or not _can_learn_more(known, length)):
         return _as_remembered(graph, known, length)
     if length.steps < _LEAST_STEPS:

@@ -156,14 +156,14 @@ def test_the_tensorflow_peers_do_the_same_mathematics_as_stepkit():
             super().train(batch)
             self.rng = real
 
-    workload = Workload("tiny", 4, 3, (2,), 0, noise=2, hidden=3)
-    examples = workload.examples()
-    ours = fit(lambda: Step(workload), list(examples.reshape(3, 4, 2))).step
+    workload = Workload("tiny", 4, 3, (2,), noise=2, width=3)
+    (examples,) = workload.examples()
+    ours = fit(lambda: Step(workload), list(zip(examples.reshape(3, 4, 2)))).step
     fitted, by_hand = trainer(), trainer(in_tensorflow.KernelAdam)
     model = in_tensorflow.Fitted(fitted)
     model.compile(steps_per_execution=3)
     model.fit(examples, batch_size=4, shuffle=False, verbose=0)
-    in_tensorflow.epoch_by_hand(by_hand, workload, "loop")(examples, tf.reshape(tf.range(12), [3, 4]))
+    in_tensorflow.epoch_by_hand(by_hand, workload, "loop")((examples,), tf.reshape(tf.range(12), [3, 4]))
     for peer in (fitted, by_hand):
         for name, model in ours.models.items():
             assert_close_weights(model, peer.models[name], tolerance=1e-6)

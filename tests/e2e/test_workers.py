@@ -33,6 +33,13 @@ def test_the_update_is_that_of_one_device(cluster):
         worker.ends_with(0)
 
 
+def test_each_compiles_its_own_part(cluster):
+    told, _ = (
+        each.ends_with(0) for each in cluster.start(run_all, "compiled_workers_agree_on_a_plan_and_on_the_update")
+    )
+    assert told.count("Trying the plan xla.") == 2 and "Passing over XLA: XLA has no AsString op." in told
+
+
 def test_they_agree_on_all_that_one_decides(cluster):
     workers = cluster.start(
         run_all,

@@ -1,5 +1,8 @@
 """The compiled plans, the trials that choose among the plans, and the optimizers' kernels."""
 
+import os
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -77,7 +80,11 @@ class Unfit(Line):
 @pytest.mark.parametrize("plan", ["xla", "fused"])
 @pytest.mark.parametrize(
     ("step", "devices", "reason"),
-    [(Wordy, "cpu", "XLA has no AsString op"), (Unfit, "cpu", "layer does not support"), (Line, "cpu:2", "one device")],
+    [
+        (Wordy, "cpu", "XLA has no AsString op"),
+        (Unfit, "cpu", "layer does not support"),
+        (Wordy, "cpu:2", "XLA has no AsString op"),
+    ],
 )
 def test_a_plan_that_cannot_compile_is_refused_by_name(plan, step, devices, reason):
     with pytest.raises(StepkitError, match=f"The plan {plan} cannot run this step: .*{reason}.*graph or auto"):
@@ -149,6 +156,31 @@ def test_trials_take_a_twentieth_of_the_run_at_most(clock, epochs):
     assert facts("run")["plan"] == ("fused" if epochs > 100 else "graph")
 
 
+@pytest.mark.slow
+def test_a_trial_is_remembered_for_its_step_and_serves_shorter_runs(clock, capsys):
+    def summary(step=Line, data=SOURCES["arrays"], **options):
+        fit(step, data, **{**LONG, **options})
+        return " ".join(capsys.readouterr().out.split())
+
+    assert "too short for trials" in summary(epochs=30)
+    assert "fused (by trial: 2.50 times" in summary()
+    clock["fused"] = 1.0  # A new trial would choose otherwise.
+    for output in (summary(), summary(epochs=30)):
+        assert "fused (by an earlier trial: 2.50 times" in output and "Trying" not in output
+    assert "graph (the run is too short to gain from compiling)" in summary(epochs=None, steps=0)
+    assert "xla (by trial" in summary(data=stepkit.Arrays(floats(1, 2, 3), 3))
+    for file in Path(os.environ["STEPKIT_CACHE"]).iterdir():
+        file.write_text('{"graph_speed": ')
+    assert "xla (by trial" in summary()
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_trial(clock, monkeypatch, capsys):
+    Path("file").touch()
+    monkeypatch.setenv("STEPKIT_CACHE", "file/cache")
+    fit(Line, SOURCES["list"], **LONG)
+    assert "xla (by trial" in capsys.readouterr().out
+
+
 def test_a_slow_candidate_is_dropped_early(clock, capsys):
     clock["fused"] = 100.0
     fit(Line, SOURCES["arrays"], **{**LONG, "epochs": 10**6})
@@ -179,7 +211,7 @@ def test_no_trial_repeats_an_effect_or_uses_a_batch(clock, capsys):
     fit(Line, stepkit.EachPass(lambda seed: (made.append(1) or floats(1) for _ in range(3))), **LONG)
     assert (len(calls), len(made)) == (12, 6)
     output = capsys.readouterr().out
-    assert "the step's EagerPyFunc" in output and "the batches may change shape" in output
+    assert "the step's EagerPyFunc" in output and "xla (by trial: 1.25 times as fast as graph" in output
 
 
 class OwnAdam(keras.optimizers.Adam):

@@ -96,7 +96,7 @@ def _are_equal(one: tf.Tensor, other: tf.Tensor) -> bool:
 
 def _is_worth_sharing(chain: list[_Pair]) -> bool:
     """An activation in common also proves that both passes have the same rows."""
-    inner = [pair.first for pair in chain[1:-1]]
+    inner = [pair.first for pair in chain[1:] if all(op.outputs[0].consumers() for op in pair)]
     has_product = any(op.type in _PRODUCTS and _products_a_value(op) >= _LEAST_SAVING for op in inner)
     return has_product and any(op.type in _ACTIVATIONS for op in inner)
 

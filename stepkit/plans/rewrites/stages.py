@@ -59,13 +59,15 @@ def _homes(function: Any, ops: list[tf.Operation], devices: set[str]) -> Iterato
     places = {id(part.handle): part.device for each in function.variables for part in replica_parts(each)}
     captures = zip(function.inputs[::-1], function.captured_inputs[::-1], strict=False)
     held = {inner.ref(): device_name(places[id(outer)]) for inner, outer in captures if id(outer) in places}
-    varying: set[Any] = set()  # XLA would compile a stage anew for each shape of these.
+    varying: set[Any] = set()  # XLA would compile a stage anew for each shape of these, or each size that they hold.
     for op in ops:
         device = device_name(op.device)
         resources = [each for each in op.inputs if each.dtype == tf.resource]
         varies = op.type in _SHAPED_BY_VALUES or any(each.ref() in varying for each in op.inputs)
         if varies:
-            varying.update(each.ref() for each in op.outputs if op.type == "Shape" or not each.shape.is_fully_defined())
+            varying.update(
+                each.ref() for each in op.outputs if each.dtype.is_integer or not each.shape.is_fully_defined()
+            )
         is_local = device in devices and all(held.get(each.ref()) == device for each in resources)
         if is_local:
             held.update({each.ref(): device for each in op.outputs if each.dtype == tf.resource})
