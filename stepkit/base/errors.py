@@ -45,13 +45,20 @@ class RunFailed(StepkitError):
 class Diverged(RunFailed):
     """Training has made some weights NaN or infinite. They are not saved, so the last checkpoint is still sound.
 
+    The message names the first step that went wrong, and the input, loss or gradient that was not finite in it.
+
+    Attributes:
+        step: The number of that step, from 1. None if a replay could not find it, or if no step is to blame.
+
     Example:
         >>> try:
         ...     stepkit.train(stepkit.Recipe(lambda: Line(learning_rate=1e30), data))
-        ... except stepkit.Diverged:
-        ...     print("Try a lower learning rate.")
-        Try a lower learning rate.
+        ... except stepkit.Diverged as error:
+        ...     print(f"It began at step {error.step}.")
+        It began at step 2.
     """
+
+    step: int | None = None
 
 
 class _ShortRepr(reprlib.Repr):

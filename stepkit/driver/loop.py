@@ -7,6 +7,7 @@ from stepkit.base.epoch import Row, Values
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.data.sharing import also_undoing_draws
+from stepkit.driver.divergence.witness import Witness
 from stepkit.driver.evaluation import Evaluation, as_validation
 from stepkit.driver.hooks import call_hooks
 from stepkit.driver.interrupts import Request
@@ -33,12 +34,17 @@ class Loop:
         self.history = history
         self.progress_logger = ProgressLogger(job.reporter, runner, progress, job.options)
         self.checkpointer = Checkpointer(job, runner, progress, startup_state)
-        self._stepper = Stepper(job, runner, progress, self.checkpointer, self.progress_logger)
+        self._witness = Witness(job, runner, startup_state)
+        self._stepper = Stepper(job, runner, progress, self.checkpointer, self.progress_logger, self._witness)
         self._evaluation = None if runner.evaluation is None else Evaluation(job, runner.evaluation)
         self._best = None if job.options.best is None else Best(job.options.best, job.options.patience, history)
 
     def run(self) -> Request | None:
         """From the first epoch that is left, which has been started. Gives what cut the run short, if anything."""
+        with self._witness.explaining():
+            return self._run_epochs()
+
+    def _run_epochs(self) -> Request | None:
         job, progress = self.job, self.progress
         while True:
             if not progress.epoch_steps:
@@ -75,6 +81,7 @@ class Loop:
         self.runner.training.task.reset()
         with self.checkpointer.saving_on_a_fault():  # The records come first, so that no saved step lacks them.
             self.progress_logger.epoch(row, steps, self._stepper.sizer)
+            self._stepper.watch.write_histograms()
             self._write_samples()
         self.checkpointer.save()
         if self._best is not None:
@@ -89,6 +96,7 @@ class Loop:
         if values is not None:
             with self.checkpointer.saving_on_a_fault():
                 self.progress_logger.part_of_epoch(self._joined(*values))
+                self._stepper.watch.write_histograms()
                 self._write_samples()
         self.checkpointer.save_new_steps()
         return self.job.interrupts.signal() if values is None else None
@@ -96,6 +104,7 @@ class Loop:
     def _snapshot(self) -> Callable[[], None]:
         """Of a step whose weights are finite. With no hook and no listener, the end of an epoch changes nothing."""
         self.checkpointer.require_finite()
+        self._witness.acquit_steps()
         parts = self.job.parts
         undo = self.checkpointer.snapshot() if parts.hooks or parts.listener.is_active else lambda: None
         return also_undoing_draws(undo, self.runner.training.stream)
@@ -108,7 +117,8 @@ class Loop:
         return None if (validation := self._evaluation.run()) is None else (training, validation)
 
     def _joined(self, training: Values, validation: Values) -> Values:
-        return training | as_validation(validation) | optimizer_values(self.runner.record)
+        of_optimizers = optimizer_values(self.runner.record) | self._stepper.watch.values()
+        return training | as_validation(validation) | of_optimizers
 
     def _call_hooks(self, row: Row, training: Values, validation: Values) -> str | None:
         """The listener comes first. Gives their reason to stop, if they have one."""

@@ -2,12 +2,14 @@
 
 from stepkit.base.spans import parse_interval
 from stepkit.driver.batch_events import BatchEvents
+from stepkit.driver.divergence.witness import Witness
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
 from stepkit.driver.saving.checkpointing import Checkpointer
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence, CallSizer
+from stepkit.driver.watching import open_watch
 from stepkit.optimize.learning_rates import optimizer_values
 
 
@@ -19,13 +21,16 @@ class Stepper:
         progress: Progress,
         checkpointer: Checkpointer,
         progress_logger: ProgressLogger,
+        witness: Witness,
     ) -> None:
+        self.watch = open_watch(job, runner)
         self.sizer = CallSizer(runner.training)
         self._job = job
         self._runner = runner
         self._progress = progress
         self._checkpointer = checkpointer
         self._progress_logger = progress_logger
+        self._witness = witness
         self._logs = Cadence(parse_interval("log_every", job.options.log_every), job.coordinator)
         self._logged_at = progress.iteration
         self._batches = BatchEvents(job.parts.listener, "train")
@@ -34,6 +39,9 @@ class Stepper:
         """Until the epoch's last step, the run's last step, or a request to leave."""
         progress = self._progress
         self._logs.restart()
+        if not progress.epoch_steps:
+            self._runner.gauges.reset()
+        self._witness.note_state()
         while not (progress.epoch_is_trained or progress.is_over(self._job.options)):
             self._advance()
             self._report()
@@ -44,6 +52,7 @@ class Stepper:
                 return
             if self._checkpointer.cadence.is_due(progress.iteration):
                 self._checkpointer.save_new_steps()
+                self._witness.note_state()
 
     def _advance(self) -> None:
         """A fault inside a step leaves from here, unsaved, since its update may be half made.
@@ -53,13 +62,14 @@ class Stepper:
         progress, total, length = self._progress, self._job.options.steps, self._job.options.steps_per_epoch
         plan = self._runner.training
         before, until_event = plan.done, self._batches.before_call(progress.epoch_steps)
-        with plan.stream.holding_back_its_fault():
+        with self._witness.seeing_a_call(), plan.stream.holding_back_its_fault():
             self.sizer.advance(
                 None if total is None else total - progress.iteration,
                 None if length is None else max(1, length - progress.epoch_steps),
                 self._checkpointer.cadence.steps_left(progress.iteration),
                 self._logs.steps_left(progress.iteration),
                 until_event,
+                self.watch.before_call(),
             )
             is_counted_out = length is not None and progress.epoch_steps + plan.done - before >= length
             if not is_counted_out:  # Otherwise the next batch waits for the hooks.
@@ -87,5 +97,7 @@ class Stepper:
             return
         if self._logs.is_due(progress.iteration):
             self._logged_at = progress.iteration
-            self._progress_logger.log_point(self._runner.training.task.read() | optimizer_values(self._runner.record))
+            values = self._runner.training.task.read() | optimizer_values(self._runner.record)
+            self._progress_logger.log_point(values | self.watch.values())
+            self.watch.write_histograms(is_within_epoch=True)
             self._logs.restart()

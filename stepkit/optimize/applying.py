@@ -21,6 +21,7 @@ from stepkit.distribute.replicas import sum_over_replicas
 from stepkit.optimize.gradients import Gradients, are_finite, times
 from stepkit.optimize.kernels import updating_with_kernels
 from stepkit.optimize.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
+from stepkit.optimize.observing import showing
 from stepkit.optimize.slots import provide_slots
 from stepkit.step.state.inventory import Inventory, backing
 
@@ -114,7 +115,11 @@ def _update(
         is_finite = strategy.experimental_local_results(is_finite)[0]  # All replicas have seen the same sum.
         inner = updating_optimizers(optimizer) if is_multi_optimizer(optimizer) else [optimizer]
         branches = any(each.gradient_accumulation_steps for each in inner)
-        with patches.applying_summed_gradients(family, strategy, branches=branches), updating_with_kernels(optimizer):
+        with (
+            showing(optimizer, gradients, variables, is_finite),
+            patches.applying_summed_gradients(family, strategy, branches=branches),
+            updating_with_kernels(optimizer),
+        ):
             tf.cond(is_finite, update, lambda: None) if skips_overflow else update()
         if scaling is not None and is_finite is not None:
             scaling.note(is_finite)

@@ -20,10 +20,11 @@ class Health:
                 self._began_finite[key] = _is_finite(variable)
 
     def first_bad(self) -> Key | None:
-        weights = {key: each for key, each in self._weights().items() if self._began_finite.get(key, True)}
-        sums = [_sum(each) for each in weights.values()]  # All are under way before the first is waited for.
-        suspects = (key for key, total in zip(weights, sums, strict=True) if not math.isfinite(total.numpy()))
-        return next((key for key in suspects if not _is_finite(weights[key])), None)
+        return first_not_finite(self.weights())
+
+    def weights(self) -> dict[Key, tf.Variable]:
+        """Those that are meant to be finite."""
+        return {key: each for key, each in self._weights().items() if self._began_finite.get(key, True)}
 
     def first_stalled(self) -> str | None:
         for key, optimizer in self._inventory.optimizers.items():
@@ -38,6 +39,12 @@ class Health:
             if variable.dtype.is_floating
             and (key.owner.kind == "models" or (key.owner.kind == "variables" and variable.trainable))
         }
+
+
+def first_not_finite(variables: dict[Key, tf.Variable]) -> Key | None:
+    sums = [_sum(each) for each in variables.values()]  # All are under way before the first is waited for.
+    suspects = (key for key, total in zip(variables, sums, strict=True) if not math.isfinite(total.numpy()))
+    return next((key for key in suspects if not _is_finite(variables[key])), None)
 
 
 def _sum(variable: tf.Variable) -> tf.Tensor:

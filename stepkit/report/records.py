@@ -1,9 +1,10 @@
 """What a run writes for people to look at: the log, TensorBoard's events and the sample pictures."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from PIL import Image
@@ -34,6 +35,9 @@ class Records:
     def pictures(self, grids: Mapping[str, Grid], iteration: int) -> None:
         self._folder.write(lambda here: _write_pictures(here, grids, iteration), "samples")
         self._folder.write(lambda here: self._events.images(here, grids, iteration), "tensorboard")
+
+    def histograms(self, tensors: Iterable[tuple[str, Any]], iteration: int) -> None:
+        self._folder.write(lambda here: self._events.histograms(here, tensors, iteration), "tensorboard")
 
     def earlier_points(self) -> dict[int, Values]:
         """By step. Only the events have those that were logged within an epoch."""

@@ -3,7 +3,7 @@
 import inspect
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from stepkit.base.epoch import Values
 from stepkit.report.grids import Grid
+from stepkit.report.histograms import histogram_of
 from stepkit.store.files import replace_file
 
 _Event, _Summary, _SessionLog = tf.compat.v1.Event, tf.compat.v1.Summary, tf.compat.v1.SessionLog
@@ -41,6 +42,10 @@ class Events:
         for name, grid in grids.items():
             image = _Summary.Image(height=grid.height, width=grid.width, encoded_image_string=grid.png)
             self._write(folder, [_Summary.Value(tag=f"samples/{name}", image=image)], iteration)
+
+    def histograms(self, folder: Path, tensors: Iterable[tuple[str, tf.Tensor]], iteration: int) -> None:
+        found = ((name, histogram_of(tensor.numpy())) for name, tensor in tensors)
+        self._write(folder, [_Summary.Value(tag=name, histo=each) for name, each in found if each], iteration)
 
     def close(self) -> None:
         if self._writer is not None:
@@ -71,7 +76,8 @@ def stored_scalars(folder: Path) -> dict[int, Values]:
     points: dict[int, Values] = {}
     for _, path in sorted(_stamped_files(folder).items()):
         for event in map(_Event.FromString, _records(path) if path.is_file() else ()):
-            if scalars := {each.tag: each.simple_value for each in event.summary.value if not each.HasField("image")}:
+            entries = (each for each in event.summary.value if each.HasField("simple_value"))
+            if scalars := {each.tag: each.simple_value for each in entries}:
                 points[event.step] = scalars
     return points
 

@@ -18,6 +18,8 @@ from stepkit.driver.timing import Cadence
 from stepkit.optimize.loss_scale import SKIP_LIMIT
 from stepkit.step.state.inventory import snapshot
 
+GENERAL_FIX = " Lower the learning rate, clip the gradients, or look for NaN in the data."
+
 
 class Checkpointer:
     def __init__(self, job: Job, runner: StepRunner, progress: Progress, startup_state: dict[str, Any]) -> None:
@@ -48,8 +50,8 @@ class Checkpointer:
         logged = next((f", and '{name}' is {value}" for name, value in values if not math.isfinite(value)), "")
         kept = " The checkpoints from before that are kept." if self._saved_at else ""
         raise Diverged(
-            f"Training diverged by step {self._progress.iteration:,}: {weight} is not finite{logged}.{kept} "
-            "Lower the learning rate, clip the gradients, or look for NaN in the data."
+            f"Training diverged by step {self._progress.iteration:,}: {weight} is not finite{logged}.{kept}"
+            + GENERAL_FIX
         )
 
     def require_folder(self) -> None:

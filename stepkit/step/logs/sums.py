@@ -82,6 +82,10 @@ class Sums:
     def reset(self) -> None:
         self.totals = tf.zeros_like(self.totals)
 
+    def rewind(self, totals: tf.Tensor) -> None:
+        """To totals from earlier, which may have had fewer rows."""
+        self.totals = tf.pad(totals, [[0, len(self._slots) - totals.shape[0]], [0, 0]])
+
     def saved(self) -> list[tuple[str, int, str, str]]:
         """As text, since JSON has no NaN."""
         pairs = zip(self._slots, self.totals.numpy().tolist(), strict=True)
