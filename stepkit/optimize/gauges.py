@@ -120,5 +120,7 @@ class Gauges:
 
 
 def _norm(tensors: Iterable[Any]) -> tf.Tensor:
-    halves = [tf.cast(tf.nn.l2_loss(each), tf.float64) for each in tensors]
-    return tf.sqrt(2 * tf.add_n(halves)) if halves else tf.zeros([], tf.float64)
+    halves = list(map(tf.nn.l2_loss, tensors)) or [tf.zeros([])]
+    if len({each.dtype for each in halves}) > 1:
+        halves = [tf.cast(each, tf.float64) for each in halves]
+    return tf.sqrt(2 * tf.cast(tf.add_n(halves), tf.float64))

@@ -180,6 +180,12 @@ def test_large_state_comes_from_the_checkpoint_or_a_new_step(run_dir, bad, monke
         assert error.step == bad + 1 and "not quite" not in str(error)
 
 
+def test_a_run_that_was_resumed_within_an_epoch():
+    fit(Line, ones_but(6, np.nan), steps=3, run_dir="run")
+    message = str(divergence(Line, ones_but(6, np.nan), run_dir="run"))
+    assert "from step 3 shows that it began at step 7" in message and "not quite" not in message
+
+
 def test_a_run_at_a_url(tmp_path):
     pytest.importorskip("fsspec")
     assert divergence(Line, ones_but(6, np.nan), epochs=2, steps_per_epoch=4, run_dir=f"memory:/{tmp_path}").step == 7

@@ -108,8 +108,8 @@ def put_back(held: Held) -> None:
 
 def _on_host(variable: tf.Variable) -> tf.Tensor:
     """On a CPU, it is copied only once the variable is written to."""
-    value = variable.read_value()
-    if "CPU" in value.device:
+    value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)  # Quicker than `read_value`.
+    if "CPU" in variable.device:
         return value
     with tf.device("CPU:0"):
         return tf.identity(value)
@@ -117,6 +117,8 @@ def _on_host(variable: tf.Variable) -> tf.Tensor:
 
 def _split(inventory: Inventory, budget: int) -> tuple[list[tf.Variable], dict[Key, tf.Variable]]:
     """Those that fit, and the rest. What is most easily found elsewhere comes last."""
+    if sum(map(_bytes, variables := inventory.distinct_variables())) <= budget:
+        return variables, {}
     keys = {id(variable): key for key, variable in reversed(inventory.variables.items())}
 
     def rank(variable: tf.Variable) -> tuple[bool, bool, int]:
@@ -125,7 +127,7 @@ def _split(inventory: Inventory, budget: int) -> tuple[list[tf.Variable], dict[K
         return is_large and _is_frozen(key, inventory), is_large and key.owner.kind == "optimizers", size
 
     held, rest = [], {}
-    for variable in sorted(inventory.distinct_variables(), key=rank):
+    for variable in sorted(variables, key=rank):
         if (budget := budget - _bytes(variable)) >= 0:
             held.append(variable)
         else:
