@@ -170,8 +170,9 @@ def a_fault_on_one_is_raised_by_all(worker):
     assert fit(Line, [floats(1, 3)], epochs=3, run_dir="fault").step.w.numpy() == -6
     with pytest.raises(stepkit.StepkitError, match="seed was 0 and is now 1"):
         fit(Line, [floats(1, 3)], epochs=4, run_dir="fault", seed=1)
-    with pytest.raises(stepkit.StepkitError, match="diverged"):
-        fit(Line, [floats(1, np.nan)])
+    with pytest.raises(stepkit.StepkitError, match=r"diverged.*workers do not replay"):
+        fit(Line, [floats(1, np.nan)], watch=True)
+    assert fit(Line, [floats(1, 3)], watch=True, run_dir="watched").history[0]["optimizer_grad_norm"] == 2
     with pytest.raises(stepkit.StepkitError, match="epochs is 1 on the chief and 2 on worker 1"):
         fit(Line, [floats(1, 3)], epochs=1 + worker)
     with pytest.raises(stepkit.StepkitError, match=r"another number of batches on each worker: \[1, 2\]"):

@@ -31,6 +31,7 @@ class Stream:
         if self.takes_the_step and self.reading.prefetch is None:
             self.reading = dataclasses.replace(self.reading, prefetch=0)
         self.step: Any = None  # For a source that takes it.
+        self.put_back_source: Callable[[], None] = lambda: None  # As it was before the run read it.
         self.passes_are_independent = opening.passes_are_independent(source)
         self.passes = 0  # Before the current one. Every evaluation is pass 0.
         self.opened: Pass | None = None

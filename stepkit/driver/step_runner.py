@@ -14,6 +14,7 @@ from stepkit.data.specs import decode_spec, encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
 from stepkit.driver.saving.python_state import STEP, read_states, write_states
+from stepkit.optimize.gauges import Gauges
 from stepkit.optimize.health import Health
 from stepkit.plans.compiled import FusedPlan, XlaPlan
 from stepkit.plans.eager import EagerPlan
@@ -39,6 +40,7 @@ class RunnerState:
     specs: dict[str, list[Any]] = field(default_factory=dict)
     rebuilt_in: list[int] = field(default_factory=list)
     trainable: dict[str, bool] = field(default_factory=dict)
+    watched: dict[str, list[str]] = field(default_factory=dict)
 
 
 class PythonSide(NamedTuple):
@@ -54,6 +56,7 @@ class StepRunner:
         self.record = record = setup.inventory.record
         self.health = Health(setup.inventory)
         self.health.admit_new()
+        self.gauges = Gauges(setup.inventory)
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
         self.stateful = {STEP: record.step} if is_stateful(record.step) else {}
@@ -90,6 +93,7 @@ class StepRunner:
             specs={name: known for each in self._coordinator.gather("shapes", own) for name, known in each.items()},
             rebuilt_in=self.rebuilt_in,
             trainable=self.set_by_hooks,
+            watched=self.gauges.saved(),
         )
 
     def set_state(self, state: RunnerState, iteration: int) -> None:
@@ -97,6 +101,7 @@ class StepRunner:
         self.rebuilt_in = list(state.rebuilt_in)
         self.training.done = iteration
         self.training.task.sums.resume(state.sums)
+        self.gauges.resume(state.watched)
         for plan in self.plans:
             saved = state.specs.get(self._name_of(plan), [])
             if plan.stream.reads_the_model:

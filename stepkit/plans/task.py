@@ -20,6 +20,7 @@ from stepkit.distribute.replicas import row_count, split, sum_over_replicas
 from stepkit.optimize.applying import naming_untrained, summing_first
 from stepkit.optimize.fused_batch_norm import normalising_with_kernels
 from stepkit.optimize.kernels import Use, using_kernels
+from stepkit.optimize.observing import Observer, observed_by
 from stepkit.optimize.recomputation import recomputing_alike
 from stepkit.plans.variants import Answer
 from stepkit.step.logs.sums import Slot, Sums, parts_of
@@ -53,6 +54,7 @@ class Task:
         self.metrics = self.record.open_metrics()
         self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
         self.recomputes = False  # It has been seen to use `tf.recompute_grad`.
+        self.observer: Observer | None = None  # Of its updates. It is part of what is traced.
         self._has_built = False
         self._method = method
         self.seeder = Seeder(setup.inventory, setup.strategy, setup.seed, name, seeds_raw_ops=setup.seeds_raw_ops)
@@ -98,6 +100,7 @@ class Task:
             normalising_with_kernels(self.setup.inventory.layers.values() if fuses else []),
             using_kernels(kernels if self.setup.fused_kernels else "never"),
             rnns_taking_empty_batches(self.setup.inventory.layers.values()),
+            observed_by(self.observer),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
         ):

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from stepkit.base.errors import Diverged, StepkitError, kind_of
+from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
 from stepkit.base.spans import is_count
@@ -128,9 +129,10 @@ def _run(parts: Parts, options: Options, listener: FitCallbacks, **how: Any) -> 
     try:
         with open_job(parts, options, **how) as job:
             run = run_job(job, start(job))
-    except Diverged:
+    except Diverged as error:
         if not listener.ends_on_divergence():
             raise
+        logger.warning(str(error))
         return
     note_pause(run.step, options if run.status == "paused" else None)
     if run.status == "interrupted":

@@ -97,9 +97,13 @@ class ArraysPass(Pass):
     def ended(self) -> bool:
         return self.offset >= self.length
 
-    def peek(self) -> Any:
+    def next_examples(self) -> np.ndarray:
+        """The index in the arrays of each row of the next batch."""
         size = self._source.batch_size
-        indices = self._order[min(self.offset, self.length - 1) * size :][:size]
+        return self._order[min(self.offset, self.length - 1) * size :][:size]
+
+    def peek(self) -> Any:
+        indices = self.next_examples()
         return tf.nest.map_structure(lambda leaf: _take(leaf, indices), self._source.arrays)
 
     def feed(self, limit: int) -> StackedFeed:

@@ -30,6 +30,7 @@ class Data:
         self._shared = SharedGenerators(position, states.get(DATA, {}))
         self._step: Any = None
         self.training = self._stream(for_training=True)
+        self._put_back_source = resuming.snapshot_of_source(self.training)
         self.evaluation: Stream | None = None
         steps = [self._begin_training, self._begin_evaluation]
         for step in reversed(steps) if self._shared.are_saved else steps:
@@ -41,6 +42,7 @@ class Data:
         if self.training.reads_the_model:
             self._place_training()
             runner.training.stream = self.training
+        self.training.put_back_source = self._put_back_source
         if runner.evaluation is not None and runner.evaluation.stream.reads_the_model:
             runner.evaluation.stream = self._place_evaluation(runner.evaluation.stream)
         if self._progress.epoch_steps or self.training.reads_the_model:

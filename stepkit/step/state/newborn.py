@@ -9,15 +9,22 @@ import tensorflow as tf
 
 from stepkit.step.state.inventory import backing, replica_parts
 
-_FirstValues = dict[int, tuple[tf.Variable, tf.Tensor]]
+FirstValues = dict[int, tuple[tf.Variable, tf.Tensor]]
 
-_first_values: ContextVar[_FirstValues | None] = ContextVar("first_values", default=None)
+_first_values: ContextVar[FirstValues | None] = ContextVar("first_values", default=None)
 
 
 @contextmanager
 def new_variables_rolled_back() -> Iterator[None]:
-    first_values: _FirstValues = {}
+    first_values: FirstValues = {}
+    with noting_new_variables(first_values):
+        yield
+    for part, value in first_values.values():
+        part.assign(value)
 
+
+@contextmanager
+def noting_new_variables(first_values: FirstValues) -> Iterator[None]:
     def create(next_creator: Callable[..., Any], **arguments: Any) -> Any:
         variable = next_creator(**arguments)
         first_values.update((id(part), (part, part.read_value())) for part in replica_parts(variable))
@@ -29,8 +36,6 @@ def new_variables_rolled_back() -> Iterator[None]:
             yield
     finally:
         _first_values.reset(token)
-    for part, value in first_values.values():
-        part.assign(value)
 
 
 def note_first_values(variables: Iterable[Any]) -> None:
