@@ -14,6 +14,7 @@ from stepkit.data.specs import decode_spec, encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
 from stepkit.driver.saving.python_state import STEP, read_states, write_states
+from stepkit.optimize.gauges import Gauges
 from stepkit.optimize.health import Health
 from stepkit.plans.compiled import XlaPlan
 from stepkit.plans.eager import EagerPlan
@@ -42,6 +43,7 @@ class RunnerState:
     compiled_shapes: dict[str, list[int]] = field(default_factory=dict)
     rebuilt_in: list[int] = field(default_factory=list)
     trainable: dict[str, bool] = field(default_factory=dict)
+    watched: dict[str, list[str]] = field(default_factory=dict)
 
 
 class PythonSide(NamedTuple):
@@ -57,6 +59,7 @@ class StepRunner:
         self.record = record = setup.inventory.record
         self.health = Health(setup.inventory)
         self.health.admit_new()
+        self.gauges = Gauges(setup.inventory)
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
         self.stateful = {STEP: record.step} if is_stateful(record.step) else {}
@@ -94,6 +97,7 @@ class StepRunner:
             compiled_shapes={plan.task.name: list(plan.specs.compiled_shapes) for plan in self.plans},
             rebuilt_in=self.rebuilt_in,
             trainable=self.set_by_hooks,
+            watched=self.gauges.saved(),
         )
 
     def set_state(self, state: RunnerState, iteration: int) -> None:
@@ -101,6 +105,7 @@ class StepRunner:
         self.rebuilt_in = list(state.rebuilt_in)
         self.training.done = iteration
         self.training.task.sums.resume(state.sums)
+        self.gauges.resume(state.watched)
         for plan in self.plans:
             plan.specs.compiled_shapes = list(state.compiled_shapes.get(plan.task.name, []))
             saved = state.specs.get(self._name_of(plan), [])
