@@ -11,6 +11,7 @@ from typing import Any, Literal
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
 from stepkit.base.limits import check_path
 from stepkit.base.options import OPTION_NAMES, Options
+from stepkit.base.spellings import did_you_mean
 from stepkit.cli.toml_file import read_toml
 
 _WORDS = {
@@ -72,7 +73,7 @@ def field_names(holder: Any) -> list[str]:
 
 def _require_known(path: Path, keys: Iterable[str], names: list[str], prefix: str) -> None:
     for key in (key for key in keys if key not in names):
-        hint = suggestion(key.lower(), names) or f" The keys are: {listing(names)}."
+        hint = did_you_mean(key.lower(), names) or f" The keys are: {listing(names)}."
         raise StepkitError(f"{path} has the unknown key '{prefix}{key}'.{hint}")
 
 

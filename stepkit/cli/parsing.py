@@ -13,8 +13,9 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from stepkit.base.clashes import explain_clashes, flag_of, is_yielded
-from stepkit.base.errors import StepkitError, readable, shown, suggestion
+from stepkit.base.errors import StepkitError, readable, shown
 from stepkit.base.limits import MAX_DIGITS, check_path_length
+from stepkit.base.spellings import did_you_mean
 
 Flags = TypeVar("Flags")
 Switch = tyro.conf.FlagCreatePairsOff[bool]  # A flag with no --no- form.
@@ -78,7 +79,7 @@ def _parse_quietly(kind: Any, arguments: Sequence[str], **settings: Any) -> Any:
 def refuse_unknown(unknown: Sequence[str], flags: Collection[str], prog: str) -> None:
     if not unknown:
         return
-    word = next((each for each in unknown if each.startswith("--")), None)
+    word = next((each for each in unknown if re.match("--|-[a-zA-Z]", each)), None)
     if word is None:
         raise StepkitError(f"{shown(unknown[0])} belongs to no flag. For all of them: {prog} --help")
     flag = word.partition("=")[0].replace("_", "-")
@@ -87,7 +88,7 @@ def refuse_unknown(unknown: Sequence[str], flags: Collection[str], prog: str) ->
             f"{flag} is out of place. A choice such as optimizer:adam stands after the other flags and before "
             f"its own. For all of them: {prog} --help"
         )
-    raise StepkitError(f"There is no flag {flag}.{suggestion(flag, flags)} For all of them: {prog} --help")
+    raise StepkitError(f"There is no flag {flag}.{did_you_mean(flag, flags)} For all of them: {prog} --help")
 
 
 def spellings_beside(kind: type[Any], fields: Collection[str]) -> list[Any]:
