@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import tensorflow as tf
 
 from stepkit.base.errors import RunFailed, StepkitError
+from stepkit.base.frames import place_of_error
 from stepkit.compat.versions import needing_private_names
 
 _WAYS_OUT = {
@@ -15,6 +16,10 @@ _WAYS_OUT = {
     "CropAndResize": "crop by slicing, and resize with bilinear interpolation",
     "Bincount": "count with a sum over tf.one_hot",
 }
+
+
+class MadeAnew(StepkitError, ValueError):
+    """Code that catches TensorFlow's own `ValueError` still does."""
 
 
 @contextmanager
@@ -30,6 +35,12 @@ def explaining_tensorflow() -> Iterator[None]:
             "outside the step. Branch with self.every(k), or on a plain attribute that start_epoch sets. Under a "
             "LossScaleOptimizer, replace gradient_accumulation_steps with minimize's micro_batches."
         ) from error
+    except ValueError as error:
+        if not re.search(
+            "only supports singleton tf.Variables|tried to create variables on non-first call", str(error)
+        ):
+            raise
+        raise MadeAnew(made_anew(place_of_error(error))) from error
     except tf.errors.AlreadyExistsError as error:
         if not (lock := re.search(r"cache lockfile already exists \('(.*?)'\)", error.message)):
             raise
@@ -54,6 +65,14 @@ def explaining_tensorflow() -> Iterator[None]:
                 "as a gradient penalty needs. Build the layer with use_cudnn=False."
             ) from error
         raise
+
+
+def made_anew(place: str) -> str:
+    return (
+        f"A model, layer or variable that is used{place or ' in the step'} is made anew for each batch, so it never "
+        "learns. Make each model, layer, optimizer, metric and variable once, in __init__, and keep it in an "
+        "attribute of the step. Then only call it here."
+    )
 
 
 def way_out(op: str) -> str:

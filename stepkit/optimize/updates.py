@@ -1,5 +1,6 @@
 """One entry of `minimize`'s `updates`: which variables a loss trains, and with what."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from stepkit.compat.in_keras import keras_internals
 from stepkit.step.state.walk import VARIABLE_TYPES, is_container, walk
 
 _EXAMPLE = '{"loss": (self.model, self.optimizer)}'
+# Those that `minimize` has been given. It skips one whose model is frozen, which is no mistake.
+NAMED_OPTIMIZERS: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ def _parse(name: str, entry: Any) -> Update:
             raise StepkitError(
                 f"The update for '{name}' is to train {kind_of(target)}. Pass a model, a variable, or a list of them."
             )
+    NAMED_OPTIMIZERS.add(entry[1])
     return Update(name, [each for target in targets for each in (target, *layers_in_module(target))], entry[1])
 
 

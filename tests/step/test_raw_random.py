@@ -30,7 +30,7 @@ class Drawing(Line):
 
 
 def test_each_kind_has_its_distribution_and_resumes_exactly(devices, plan, capsys):
-    options = {"data": [floats(1, 2)] * 2, "devices": devices, "plan": plan}
+    options = {"data": [floats(1, 2)] * 2, "devices": devices, "plan": plan, "silence": "idle-optimizer"}
     unbroken = fit(Drawing, epochs=2, **options)
     right = {"normal": 3, "truncated": 1, "uniform": 3, "integers": 2, "shuffled": 0.5, "categorical": 0.8}
     right |= {"gamma": 1.5, "poisson": 2, "dropout": 0.75}
