@@ -11,6 +11,7 @@ from pathlib import Path
 from stepkit.base.errors import Diverged, StepkitError
 from stepkit.base.log import logger
 from stepkit.base.recipe import Recipe, make_part
+from stepkit.base.silence import BROADCAST, IDLE_OPTIMIZER
 from stepkit.checking.checks import evaluation, gpu, replicas, resume, retracing
 from stepkit.checking.checks.finite import non_finite_values
 from stepkit.checking.checks.frozen import frozen_values
@@ -34,9 +35,13 @@ class Examination:
     refusal: str | None = None  # The recipe could not be made from what it was given.
     unbroken: resume.Ending | None = None
     fingerprints: dict[str, list[str]] = field(default_factory=dict)
+    mistakes: set[tuple[str, str]] = field(default_factory=set)  # The name and subject of each that is told.
 
     def has_fault(self, check: str) -> bool:
         return any(each.check == check and each.severity == "fault" for each in self.findings)
+
+    def mistaken(self, name: str) -> set[str]:
+        return {subject for its_name, subject in self.mistakes if its_name == name}
 
     def now(self, doing: str) -> "Examination":
         self.doing = doing
@@ -59,7 +64,7 @@ def examine(setting: Setting, scratch: Path) -> Iterator[Examination]:
     """It needs two logical CPU devices."""
     found = Examination()
     with found.blaming("runs"):
-        with _warnings_into(found), suppress(Diverged):  # The check for that tells more.
+        with _warnings_into(found, of_a_run=True), suppress(Diverged):  # The check for that tells more.
             found.unbroken = resume.short_run(setting.recipe(), scratch / "unbroken")
         yield found.now("reading the data")
         subject = _subject(setting.recipe())
@@ -68,11 +73,13 @@ def examine(setting: Setting, scratch: Path) -> Iterator[Examination]:
         if subject.eval_data is not None:
             found.findings += evaluation.seen_examples(subject.data, subject.eval_data)
         yield found.now("looking at the step on one device")
-        epochs = _on_one_device(found, subject, resume.changes_in(found.unbroken) if found.unbroken else set())
+        with _warnings_into(found, of_a_run=False):  # A later stage may have its own mistakes.
+            epochs = _on_one_device(found, subject, resume.changes_in(found.unbroken) if found.unbroken else set())
         found.done.add("runs")
         if found.unbroken is None and not found.has_fault("finite"):
             found.findings.append(fault("finite", "Training diverged in its first steps. Lower the learning rate."))
-        if not found.has_fault("finite") and not found.has_fault("frozen"):  # Either would differ on any replicas.
+        # Each of these would differ on any replicas.
+        if not (found.has_fault("finite") or found.has_fault("frozen") or found.mistaken(BROADCAST)):
             yield found.now("comparing one replica with two")
             _on_two_replicas(found, subject, sorted({epochs[0], epochs[-1]}))
     yield found
@@ -109,7 +116,7 @@ def _on_one_device(found: Examination, subject: Subject, changed_in_a_run: set[K
             stages = Stages(subject)
             found.findings += stages.findings()
             epochs = stages.epochs()
-        learning = Learning(probe, subject.data.batches, changed_in_a_run)
+        learning = Learning(probe, subject, changed_in_a_run)
         for epoch in epochs:
             if epoch > 1:
                 learning.enter(epoch)
@@ -118,7 +125,7 @@ def _on_one_device(found: Examination, subject: Subject, changed_in_a_run: set[K
                 break
             learning.observe()
         else:
-            found.findings += learning.findings()
+            found.findings += learning.findings(found.mistaken(IDLE_OPTIMIZER))
             found.done.add("learning")
     found.done |= {"frozen", "finite", "retracing", "gpu", *(["evaluation"] if subject.eval_data else [])}
     return epochs
@@ -155,11 +162,16 @@ def _on_two_replicas(found: Examination, subject: Subject, epochs: list[int]) ->
 
 
 @contextmanager
-def _warnings_into(found: Examination) -> Iterator[None]:
-    """Those of a run, unless a check tells more. A filter stays in place while a run has its own handlers."""
+def _warnings_into(found: Examination, *, of_a_run: bool) -> Iterator[None]:
+    """Mistakes, and the other warnings of a run unless a check tells more. A filter outlasts a run's own handlers."""
 
     def note(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING and not hasattr(record, "has_check"):
+        if mistake := getattr(record, "mistake", None):
+            # A probe has no hooks, so `Learning` is the better judge of its optimizers.
+            if mistake[:2] not in found.mistakes and (of_a_run or mistake.name != IDLE_OPTIMIZER):
+                found.mistakes.add(mistake[:2])
+                found.findings.append(fault("learning", record.getMessage()))
+        elif of_a_run and record.levelno >= logging.WARNING and not hasattr(record, "has_check"):
             found.findings.append(warning("runs", record.getMessage()))
         return True
 

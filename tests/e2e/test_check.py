@@ -39,6 +39,8 @@ PLANTED = {
     "no rate": ("learning", "fault", "'net' never changes", "learning rate"),
     "idle optimizer": ("learning", "fault", "'spare' is never applied"),
     "stuck counter": ("learning", "fault", "iteration does not advance"),
+    "never in training": ("learning", "fault", "'net'", "training=True", "--silence training-mode"),
+    "broadcast": ("learning", "fault", "planted.py, line", "(8, 1) meets one of shape (8,)", "--silence broadcast"),
     "log": ("finite", "fault", "'loss'", "NaN is Log at planted.py, line"),
     "root of zero": ("finite", "fault", "net/", "in the gradient of Sqrt"),
     "gap in the data": ("finite", "fault", "The batch itself"),
@@ -80,6 +82,13 @@ def test_a_sound_twin_passes(case):
     results = checked(recipe_file(case))
     assert findings_in(results) == []
     assert {each["name"] for each in results if each["status"] != "ok"} <= {"evaluation"}
+
+
+@pytest.mark.parametrize("case", ["never in training", "idle optimizer"])
+def test_a_silenced_mistake_is_no_fault(case):
+    path = recipe_file(case)
+    path.write_text(path.read_text().replace("Options(epochs=30)", 'Options(epochs=30, silence="all")'))
+    assert findings_in(checked(path)) == []
 
 
 @pytest.mark.parametrize(("case", "count"), [("penalised cudnn", 1), ("penalised rnn", 0)])

@@ -258,6 +258,8 @@ CASES = {
         start_epoch=lambda self, n: setattr(self, "is_middle", 6 <= n < 8),
     ),
     "stuck counter": variant(Plain, count=lambda self: None),
+    "never in training": variant(Sound, make_net=noisy_net, errors=lambda self, x: Sound.errors(self, x, False)),
+    "broadcast": variant(Sound, errors=lambda self, x: tf.reduce_mean(tf.square(self.net(x)[:, :1] - x[:, 0]), 1)),
     # Non-finite values
     "log": variant(Sound, errors=lambda self, x: tf.math.log(self.net(x))),
     "root of zero": variant(Sound, errors=lambda self, x: tf.sqrt(tf.square(self.net(x) * 0)) + self.net(x)),

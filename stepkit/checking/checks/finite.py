@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.checking.findings import Finding, fault, last_place, some_of
+from stepkit.base.frames import last_place
+from stepkit.checking.findings import Finding, fault, some_of
 from stepkit.checking.probe import Probe, values_of
 from stepkit.checking.survey import Survey
 from stepkit.compat.in_tensorflow import tf_graphs

@@ -1,15 +1,17 @@
 """Models, optimizers and counters that do not move."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import keras
 
+from stepkit.base.silence import IDLE_OPTIMIZER, parse_silence
 from stepkit.checking.findings import Finding, fault, some_of, warning
-from stepkit.checking.probe import Probe, changed_keys, values_of
+from stepkit.checking.probe import Probe, Subject, changed_keys, values_of
 from stepkit.checking.spy import Spy
 from stepkit.compat.in_keras import keras_internals
+from stepkit.mistakes.idle_optimizers import never_applied, optimizers_to_apply
 from stepkit.optimize.updates import layers_in_module
 from stepkit.step.state.inventory import Key, backing
 
@@ -19,9 +21,10 @@ _PATIENT_STEPS = 24  # Enough for a loss scale to find its level.
 class Learning:
     """Gathers evidence over a run's stages. Variables are known by their keys, since start_epoch may replace them."""
 
-    def __init__(self, probe: Probe, batches: list[Any], changed_in_a_run: set[Key]) -> None:
+    def __init__(self, probe: Probe, subject: Subject, changed_in_a_run: set[Key]) -> None:
         self._probe = probe
-        self._batches = batches
+        self._batches = subject.data.batches
+        self._may_idle = IDLE_OPTIMIZER in parse_silence(subject.recipe.options.silence)
         self._spy = Spy(probe.inventory, applies=True)
         self._changed = set(changed_in_a_run)
         self._trainable: set[Key] = set()
@@ -57,17 +60,14 @@ class Learning:
                 break
         probe.training.forget()
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, known_to_idle: Container[str] = ()) -> Iterator[Finding]:
         record = self._probe.record
         for name, model in record.members("models").items():
             yield from self._of_model(name, model)
-        for name in record.members("optimizers").keys() - self._spy.applied:
-            if not any(key.owner == ("optimizers", name) and key.path == "iteration" for key in self._changed):
-                yield fault(
-                    "learning",
-                    f"The optimizer '{name}' is never applied. Name it in the updates of minimize, or call its apply "
-                    "in train, or remove it.",
-                )
+        for name in () if self._may_idle else optimizers_to_apply(record).keys() - self._spy.applied:
+            has_moved = any(key.owner == ("optimizers", name) and key.path == "iteration" for key in self._changed)
+            if not (has_moved or name in known_to_idle):
+                yield fault("learning", str(never_applied(name)))
         idle = sorted(key for key in self._trainable - self._changed if key.owner.kind == "variables")
         if idle:
             yield warning(
