@@ -65,16 +65,17 @@ def source_digest(source: Path) -> str:
     return hashlib.sha256(b"\n".join(source.read_bytes().splitlines())).hexdigest()
 
 
-def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Place, *, allowed: bool) -> None:
-    changed = list(differences(before["config"], now["config"]))
-    for name in _DEFINING_OPTIONS:
-        changed += differences(before["options"][name], now["options"][name], name)
-    if changed and not allowed:
+def refuse_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Place, *, allowed: bool) -> None:
+    if not allowed and (changed := _defining_changes(before, now)):
         raise StepkitError(
             f"{run_dir} was started with another config: {'; '.join(changed)}. Pass --allow-changes to continue "
             "it so, --fresh to start over, or another --run-dir."
         )
-    if changed:
+
+
+def announce_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Once it is sure that the run continues."""
+    if changed := _defining_changes(before, now):
         logger.info(f"Continuing with changes: {'; '.join(changed)}.")
     recorded = (name for name in _CONDITIONS if name in before)
     if shifted := [each for name in recorded for each in differences(before[name], now[name], name)]:
@@ -87,3 +88,10 @@ def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Place, 
             f"The source of the recipe {now['recipe']['path']} has changed since this run last started. "
             "It continues with the new code; pass --fresh to start over instead."
         )
+
+
+def _defining_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changed = list(differences(before["config"], now["config"]))
+    for name in _DEFINING_OPTIONS:
+        changed += differences(before["options"][name], now["options"][name], name)
+    return changed

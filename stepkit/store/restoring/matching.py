@@ -9,6 +9,10 @@ SELECTABLE = ("models", "optimizers", "variables")
 _KINDS_OF = {"all": SELECTABLE, "models": ("models", "variables"), "optimizers": ("optimizers",)}
 
 
+class Misfit(StepkitError):
+    """The step is built otherwise than the one that was saved."""
+
+
 def source_of(owner: Owner, selection: Selection) -> Owner | None:
     if owner.name in selection.names:
         return Owner(owner.kind, selection.names[owner.name])
@@ -50,7 +54,7 @@ def check_same_parts(own: set[Owner], saved: set[Owner], where: str) -> None:
         if owner.kind in SELECTABLE:
             what = f"{owner.kind.removesuffix('s')} named '{owner.name}'"
             cause = f"holds no {what}" if owner in own else f"holds a {what}, and the step has none"
-            raise StepkitError(
+            raise Misfit(
                 f"{where} {cause}. It has: {listing(names(saved))}. Say what to take with --restore "
                 "(NEW=OLD after a renaming), or pass --allow-changes to take all that matches."
             )

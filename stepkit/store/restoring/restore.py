@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.selection import Selection
 from stepkit.optimize import loss_scale
@@ -14,7 +13,7 @@ from stepkit.step.state.outside_state import refresh_copies
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.layouts import name_slots, saved_keys
 from stepkit.store.restoring.coverage import cover_as_saved
-from stepkit.store.restoring.matching import SELECTABLE, check_same_parts, check_selection, names, source_of
+from stepkit.store.restoring.matching import SELECTABLE, Misfit, check_same_parts, check_selection, names, source_of
 from stepkit.store.restoring.slots import has_slots, pair_slots
 from stepkit.store.restoring.tables import TableRestore, bare_tables
 from stepkit.store.restoring.values import are_equal, describe, for_local_replicas
@@ -38,11 +37,11 @@ class Restore:
     ) -> None:
         """`new_rates` names the optimizers that keep the learning rate that they were just given."""
         self.where = where
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._inventory = inventory
         self._selection = selection
-        self._continues_run = continues_run
-        self._needs_same_parts = needs_same_parts
+        self.continues_run = continues_run
+        self.needs_same_parts = needs_same_parts
         self._new_rates = new_rates
         self._settled: dict[Key, tf.Variable] = {}
         self._tables = TableRestore(checkpoint.tables, inventory, where)
@@ -72,13 +71,13 @@ class Restore:
         self._left_fresh |= owners
 
     def is_complete(self) -> bool:
-        lacks_parts = self._needs_same_parts and names(self._checkpoint.owners - self._own())
+        lacks_parts = self.needs_same_parts and names(self.checkpoint.owners - self._own())
         return not (lacks_parts or self._left_over())
 
     def finish(self) -> set[Owner]:
         """What was restored."""
-        own, saved = self._own(), self._checkpoint.owners
-        if self._needs_same_parts:
+        own, saved = self._own(), self.checkpoint.owners
+        if self.needs_same_parts:
             # What the step has made since it was constructed may be newer than the checkpoint.
             check_same_parts((saved & own) | (self._first_owners or set()), saved, self.where)
         else:
@@ -86,7 +85,7 @@ class Restore:
         unused = {key.owner for key, each in self._inventory.optimizers.items() if not key.path and not each.built}
         for key in self._left_over():
             if key.owner not in unused:
-                raise StepkitError(
+                raise Misfit(
                     f"{self.where} holds {key}, but the step's '{key.owner.name}' has no such variable. {_FIX} "
                     "A model that train and evaluate never call must be built in __init__."
                 )
@@ -96,7 +95,7 @@ class Restore:
         return self._inventory.owners | self._left_fresh
 
     def _cover_as_saved(self) -> bool:
-        inventory, saved = self._inventory, self._checkpoint.optimizers
+        inventory, saved = self._inventory, self.checkpoint.optimizers
         changed = [
             cover_as_saved(optimizer, saved[source]["trains"], inventory, self._selection)
             for key, optimizer in inventory.optimizers.items()
@@ -110,9 +109,9 @@ class Restore:
         namings = name_slots(self._inventory)
         self._slot_names = saved_keys(namings)
         for owner, naming in namings.items():
-            if (source := self._source(owner)) not in self._checkpoint.optimizers:
+            if (source := self._source(owner)) not in self.checkpoint.optimizers:
                 continue
-            paths = pair_slots(owner.name, naming, self._checkpoint.optimizers[source], self._selection, self.where)
+            paths = pair_slots(owner.name, naming, self.checkpoint.optimizers[source], self._selection, self.where)
             for key, path in paths.items():
                 # Only its variables tell which saved optimizer each in a MultiOptimizer is.
                 if key in self._settled and self._saved_path(key) != path:
@@ -126,18 +125,18 @@ class Restore:
         owner, path = self._source(key.owner), self._saved_path(key)
         return (
             None
-            if owner is None or path is None or Key(owner, path) not in self._checkpoint.values
+            if owner is None or path is None or Key(owner, path) not in self.checkpoint.values
             else Key(owner, path)
         )
 
     def _refuse_clashes(self, variables: dict[Key, tf.Variable]) -> None:
-        saved = self._checkpoint.values
+        saved = self.checkpoint.values
         for key, variable in variables.items():
             if (source := self._saved_key(key)) is None:
                 continue
             first = self._sources.setdefault(variable.ref(), source)
             if not are_equal(saved[first], saved[source]):
-                raise StepkitError(
+                raise Misfit(
                     f"{self.where} holds different values for {first} and {source}, which are now one variable. "
                     "Name only the one to take in --restore, or build them apart again."
                 )
@@ -147,11 +146,11 @@ class Restore:
             return None
         if owner.kind in SELECTABLE:
             return source_of(owner, self._selection)
-        return owner if self._continues_run else None
+        return owner if self.continues_run else None
 
     def _checked(self, key: Key, variable: tf.Variable) -> list[tf.Tensor] | None:
         source = self._source(key.owner)
-        if source is None or source not in self._checkpoint.owners:
+        if source is None or source not in self.checkpoint.owners:
             return None
         if _is_rate(key) and key.owner.name in self._new_rates:
             return None
@@ -159,11 +158,11 @@ class Restore:
         if (saved_key := self._saved_key(key)) is None:
             if self._may_be_new(key, source):
                 return None
-            raise StepkitError(f"The step has {name}, but '{source.name}' in {self.where} does not. {_FIX}")
-        saved = self._checkpoint.values[saved_key]
+            raise Misfit(f"The step has {name}, but '{source.name}' in {self.where} does not. {_FIX}")
+        saved = self.checkpoint.values[saved_key]
         values = for_local_replicas(variable, saved) if variable.dtype == saved[0].dtype else saved
         if not variable.shape.is_compatible_with(values[0].shape) or variable.dtype != values[0].dtype:
-            raise StepkitError(
+            raise Misfit(
                 f"'{key.owner.name}' does not fit {self.where}: its variable {name} is {describe(variable)}, "
                 f"and the saved one is {describe(saved[0])}. {_FIX}"
             )
@@ -172,17 +171,17 @@ class Restore:
     def _may_be_new(self, key: Key, source: Owner) -> bool:
         if key.owner.kind == "optimizers":
             is_unlisted = key.path.startswith("_")  # Format 1 has only those that Keras lists.
-            return _is_optional(key) or is_unlisted or not has_slots(self._checkpoint, source)
+            return _is_optional(key) or is_unlisted or not has_slots(self.checkpoint, source)
         if "/_self_" in f"/{key.path}":  # Format 1 took such attributes for TensorFlow's bookkeeping.
             logger.warning(f"{self.where} lacks the `_self_...` layers of '{source.name}', so they start fresh.")
             return True
         # A run may build a model, or a part of one, only in a later epoch.
-        return key.owner.kind not in SELECTABLE or (self._continues_run and self._first_owners is not None)
+        return key.owner.kind not in SELECTABLE or (self.continues_run and self._first_owners is not None)
 
     def _left_over(self) -> list[Key]:
         """Saved variables for which the step has no place yet."""
         saved_paths: dict[Owner | None, list[str]] = {}
-        for key in self._checkpoint.values:
+        for key in self.checkpoint.values:
             saved_paths.setdefault(key.owner, []).append(key.path)
         selected = (owner for owner in sorted(self._inventory.owners) if owner.kind in SELECTABLE)
         wanted = (Key(owner, path) for owner in selected for path in saved_paths.get(self._source(owner), []))

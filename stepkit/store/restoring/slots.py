@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from stepkit.base.errors import StepkitError
 from stepkit.base.selection import Selection
 from stepkit.compat.in_keras.keras_slots import SCALARS
 from stepkit.step.state.inventory import Key, Owner
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.layouts import UNHELD, Layout, Naming, Slot
+from stepkit.store.restoring.matching import Misfit
 
 _FIX = "Put that back, or let it start fresh: --restore models."
 
@@ -44,11 +44,11 @@ def has_slots(checkpoint: Checkpoint, owner: Owner) -> bool:
 def _check_rule(name: str, own: Layout, saved: Layout, where: str) -> None:
     ours, theirs = (sorted(each["rule"].split("+")) if "slots" in saved else each["rule"] for each in (own, saved))
     if ours != theirs and own["rule"] and saved["rule"]:  # A MultiOptimizer may make its own late.
-        raise StepkitError(f"'{name}' is {own['rule']}, but the one in {where} is {saved['rule']}. {_FIX}")
+        raise Misfit(f"'{name}' is {own['rule']}, but the one in {where} is {saved['rule']}. {_FIX}")
 
 
-def _in_another_order(name: str, where: str) -> StepkitError:
-    return StepkitError(f"'{name}' is given its variables in another order than the one in {where} was. {_FIX}")
+def _in_another_order(name: str, where: str) -> Misfit:
+    return Misfit(f"'{name}' is given its variables in another order than the one in {where} was. {_FIX}")
 
 
 def _in_own_order(own: Layout, variables: dict[str, str]) -> list[str]:

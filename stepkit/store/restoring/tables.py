@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepkit.base.errors import StepkitError
 from stepkit.step.state.inventory import Inventory, Key, Owner
 from stepkit.step.state.lookup_tables import Content, fits, write_content
 from stepkit.step.state.outside_state import Tables, content_keys, write_tables
+from stepkit.store.restoring.matching import Misfit
 
 
 class TableRestore:
@@ -37,7 +37,7 @@ class TableRestore:
         if not all(name in saved for name in content_keys(key)):
             return None
         if not fits(table, content := Content(*(saved[name] for name in content_keys(key)))):
-            raise StepkitError(
+            raise Misfit(
                 f"The table {key} has other keys or values, by their type or shape, than the one in {self._where}. "
                 "Build it as it was saved, or name only the others in --restore."
             )
