@@ -14,7 +14,9 @@ from tyro.constructors import PrimitiveConstructorSpec
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
 from stepkit.base.limits import MAX_COUNT, MAX_THREADS, MAX_WAIT_DAYS, check_devices, check_path
 from stepkit.base.selection import parse_selection
+from stepkit.base.silence import parse_silence
 from stepkit.base.spans import is_count, parse_duration, parse_interval
+from stepkit.base.spellings import did_you_mean
 
 PlanName = Literal["auto", "eager", "graph", "xla", "fused"]
 Precision = Literal["float32", "mixed_bfloat16", "mixed_float16"]
@@ -138,6 +140,7 @@ class Options:
         parse_interval("log_every", self.log_every)
         parse_duration("max_time", self.max_time)
         self._check_peer_timeout()
+        parse_silence(self.silence)
         if self.restore is not None:
             parse_selection(self.restore)
         if self.best is not None and not (isinstance(self.best, str) and re.fullmatch("(min|max):.+", self.best)):
@@ -182,7 +185,7 @@ OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 def override(options: Options, **changes: Any) -> Options:
     """The options with `changes`. Setting one total drops the default for the other."""
     for name in changes.keys() - OPTION_NAMES:
-        hint = suggestion(name, OPTION_NAMES) or f" The options are: {listing(OPTION_NAMES)}."
+        hint = did_you_mean(name, OPTION_NAMES) or f" The options are: {listing(OPTION_NAMES)}."
         raise StepkitError(f"There is no option named '{name}'.{hint}")
     if changes.get("epochs") is not None or changes.get("steps") is not None:
         changes = {"epochs": None, "steps": None, **changes}

@@ -11,10 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
+from stepkit.base.errors import StepkitError, kind_of, listing
 from stepkit.base.options import OPTION_NAMES, override
 from stepkit.base.recipe import Recipe
 from stepkit.base.recipe_files import find_recipe, import_recipe
+from stepkit.base.spellings import did_you_mean
 from stepkit.children.parcel import Parcel, pack
 from stepkit.children.setting import RecipeFile
 from stepkit.distribute import devices
@@ -50,7 +51,7 @@ def request_for(tool: str, recipe: Any, keywords: dict[str, Any]) -> Request:
     request = _as_given(tool, recipe)
     for name in keywords.keys() - {*OPTION_NAMES, *request.fields}:
         known = [*OPTION_NAMES, *request.fields]
-        hint = suggestion(name, known) or f" There are: {listing(known)}."
+        hint = did_you_mean(name, known) or f" There are: {listing(known)}."
         raise StepkitError(f"There is no option, and no field of the config, named '{name}'.{hint}")
     options = {name: value for name, value in keywords.items() if name in OPTION_NAMES}
     override(request.recipe.options, **options)  # Refuses a wrong value.

@@ -75,6 +75,8 @@ def run_job(job: Job, started: Start) -> Run:
     request = (job.interrupts.signal() or loop.run()) if has_work else None
     if not has_work and job.options.init_from is not None and not loop.progress.iteration:
         loop.checkpointer.save()  # So that the run holds what it was started from.
+    if request is None:
+        loop.runner.training.task.lookout.end()
     status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
     status = request.status if request else status
     if job.storage is not None:

@@ -1,9 +1,6 @@
 """The `eager` plan: plain Python, one step at a time, for breakpoints and prints."""
 
 from contextlib import nullcontext
-from typing import Any
-
-import tensorflow as tf
 
 from stepkit.data.batches import as_tensors
 from stepkit.data.specs import blank_batch
@@ -33,15 +30,22 @@ class EagerPlan(Plan):
         self.task.setup.inventory.refresh()
         return steps
 
+    def forget(self) -> None:
+        super().forget()
+        self.task.lookout.forget()
+
     def _run_some(self, limit: int) -> int:
         self.task.reseed(self.done)
         with self._loading():
-            batch = self.stream.current.peek()
+            batch = as_tensors(self.stream.current.peek())
         if not self.specs.known:
             self.specs.index_for(self.stream.current.spec())
         is_watched = self.task.setup.is_saved and self.task.is_training  # To watch, it walks the whole step.
-        with watching_python_draws(self.task) if is_watched else nullcontext():
-            rows, pairs = self._run(batch, lambda period: (self.done + 1) % period == 0)
+        with (
+            watching_python_draws(self.task) if is_watched else nullcontext(),
+            self.task.lookout.stepping(batch, self.done + 1) as answer,
+        ):
+            rows, pairs = self.task.run(batch, answer)
         self.task.sums.totals = self.task.sums.added(self.task.sums.totals, rows, pairs)
         self.task.count_step()
         return self.stream.current.skip(1)
@@ -52,8 +56,5 @@ class EagerPlan(Plan):
 
     def _rehearse(self, answer: Answer) -> None:
         batch = blank_batch(self.specs.known[0]) if self._is_too_early() else self.stream.current.peek()
-        with rolled_back(self.task.setup.inventory), new_variables_rolled_back():
-            self._run(batch, answer)
-
-    def _run(self, batch: Any, answer: Answer) -> tuple[list[int], tf.Tensor]:
-        return self.task.run(as_tensors(batch), answer)
+        with rolled_back(self.task.setup.inventory), new_variables_rolled_back(), self.task.lookout.rehearsing():
+            self.task.run(as_tensors(batch), answer)

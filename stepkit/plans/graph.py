@@ -123,7 +123,8 @@ class GraphPlan(Plan):
     def _traced_for(self, spec: Any) -> TracedStep:
         index = self.specs.index_for(spec)
         if index not in self._traced:
-            self._traced[index] = self._trace(self.specs.known[index])
+            with self.task.lookout.tracing():
+                self._traced[index] = self._trace(self.specs.known[index])
             audit(self.task, self._traced[index])
         return self._traced[index]
 

@@ -17,6 +17,8 @@ from stepkit.distribute.coordinator import Coordinator
 from stepkit.distribute.cudnn_rnns import rnns_taking_empty_batches
 from stepkit.distribute.empty_batches import taking_empty_batches
 from stepkit.distribute.replicas import row_count, split, sum_over_replicas
+from stepkit.mistakes.batch_keys import naming_batch_keys
+from stepkit.mistakes.lookout import Lookout
 from stepkit.optimize.applying import naming_untrained, summing_first
 from stepkit.optimize.fused_batch_norm import normalising_with_kernels
 from stepkit.optimize.kernels import Use, using_kernels
@@ -40,6 +42,7 @@ class Setup:
     coordinator: Coordinator = field(default_factory=Coordinator)
     fused_kernels: bool = True
     seeds_raw_ops: bool = True
+    lookout: Lookout | None = None  # In a run.
 
 
 class Task:
@@ -49,6 +52,7 @@ class Task:
         self.is_training = name == "train"
         self.record = setup.inventory.record
         self.title = f"{self.record.name}.{name}"
+        self.lookout = setup.lookout if self.is_training and setup.lookout else Lookout(setup.inventory)
         self.sums = Sums()
         self.metrics = self.record.open_metrics()
         self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
@@ -100,6 +104,7 @@ class Task:
             rnns_taking_empty_batches(self.setup.inventory.layers.values()),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
+            naming_batch_keys(self.title, batch),
         ):
             shares = split(strategy, batch, is_own_rows=self.gets_own_rows)
             return strategy.run(unconverted(on_replica), args=(shares,))

@@ -15,7 +15,7 @@ from stepkit.store.places.place import Place, names_in, require_present
 
 Overview = dict[str, Any]
 _METADATA = ("config", "options", "devices", "plan", "threads", "precision", "versions")
-_NOT_COMPARED = ("run_dir", "fresh", "allow_changes")
+_NOT_COMPARED = ("run_dir", "fresh", "allow_changes", "silence")
 
 
 def overview_of(path: Place) -> Overview:

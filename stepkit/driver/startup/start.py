@@ -7,13 +7,15 @@ from typing import Any
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
+from stepkit.base.silence import parse_silence
 from stepkit.data.stream import Position, Stream
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import checkpoint_from_chief
 from stepkit.driver.progress import Progress, as_saved, from_saved, planned_steps
 from stepkit.driver.saving.python_state import stateful_parts, write_states
 from stepkit.driver.startup.building import BuildSettings, build_step
-from stepkit.driver.startup.changes import metadata_of, review_changes
+from stepkit.driver.startup.changes import announce_changes, metadata_of, refuse_changes
+from stepkit.driver.startup.misfits import fitting_its_run, later_code
 from stepkit.driver.startup.open_data import Data
 from stepkit.driver.startup.planning import kept_plan, settle_plan
 from stepkit.driver.startup.restoring import (
@@ -27,6 +29,7 @@ from stepkit.driver.startup.restoring import (
 )
 from stepkit.driver.startup.same_job import require_same_job
 from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
+from stepkit.mistakes.lookout import Lookout
 from stepkit.optimize.learning_rates import fixed_rates
 from stepkit.plans.task import Setup
 from stepkit.step.record import StepRecord
@@ -54,7 +57,7 @@ def start(job: Job) -> Start:
     progress, state = from_saved(Progress, saved), from_saved(RunnerState, saved)
     metadata["plan"] = plan = kept_plan(job, progress, state.plan)
     if storage and found:
-        review_changes(storage.folder.metadata, metadata, storage.path, allowed=options.allow_changes)
+        refuse_changes(storage.folder.metadata, metadata, storage.path, allowed=options.allow_changes)
 
     data = Data(job, progress, Position(**state.position), found[1].state if found else {})
     settings = _build_settings(
@@ -74,6 +77,8 @@ def start(job: Job) -> Start:
     data.catch_up()
     job.parts.listener.on_run_start(runner, options)
     restored = _enter_epoch(job, runner, progress, restore, python_side_in(found[1]) if found else PythonSide({}, {}))
+    if storage and found:  # Only now, since the step may not fit its checkpoint.
+        announce_changes(storage.folder.metadata, metadata)
     data.place_the_rest(runner)
     why = settle_plan(job, runner, progress)
     metadata["plan"] = runner.training.name
@@ -117,6 +122,7 @@ def _setup(job: Job, record: StepRecord, progress: Progress, settings: BuildSett
         coordinator=job.coordinator,
         fused_kernels=options.fused_kernels,
         seeds_raw_ops=settings.raw_random == "seeded",
+        lookout=Lookout(inventory, parse_silence(options.silence), later_code(job)),
     )
 
 
@@ -130,5 +136,7 @@ def _enter_epoch(
         runner.start_epoch(epoch)
         runner.build()
         return []
-    restored = build_and_restore(runner, restore, python_side, epoch, epoch_has_begun=stays or progress.epoch_steps > 0)
+    has_begun = stays or progress.epoch_steps > 0
+    with fitting_its_run(job, runner, restore, epoch_has_begun=has_begun):
+        restored = build_and_restore(runner, restore, python_side, epoch, epoch_has_begun=has_begun)
     return describe(restore, restored, runner)
