@@ -45,6 +45,7 @@ class Command:
     def __init__(self, *arguments, folder=".", network=None, **environment):
         self._output = Path(f"output-{time.monotonic_ns()}.txt").absolute()
         self._output.touch()
+        environment = {"STEPKIT_CACHE": str(self._output.with_suffix(".cache"))} | environment  # No earlier trials.
         target = (arguments, Path(folder).absolute(), self._output, environment, network)
         self._process = _FORKS.Process(target=_command, args=target, daemon=True)
         self._process.start()

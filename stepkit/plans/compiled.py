@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.base.memory import release_freed_memory
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
@@ -130,6 +131,7 @@ class XlaPlan(GraphPlan):
                 self.has_checked = True
                 undo()
             self._compiled[traced] = compiled = self._guarded(traced)
+            release_freed_memory()
             with self._explaining():
                 self._compile(compiled, arguments)
 

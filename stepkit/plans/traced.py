@@ -65,11 +65,12 @@ class TracedStep:
 
     def compile_alone(self, batch: Any, *call: tf.Tensor) -> None:
         """By one step that meets no other worker, so that a failure cannot break the collective ops. Undo it."""
-        if self._task.setup.strategy.num_replicas_in_sync == 1:
-            self.compiled_step(batch, *call).numpy()
-            return
-        step = functools.partial(self.step_through, lambda each: functools.partial(self._per_device(each), alone=True))
-        tf.function(step, autograph=False).get_concrete_function(self.spec, *CALL_SPEC)(batch, *call).numpy()
+        step = self.compiled_step
+        if self._task.setup.strategy.num_replicas_in_sync > 1:
+            step = functools.partial(self.step_through, lambda each: self._per_device(each).alone)
+        # From a graph, as in the loop. XLA's cache tells that from an eager call, and would compile twice.
+        in_a_graph = tf.function(lambda *given: step(*given), autograph=False)
+        in_a_graph.get_concrete_function(self.spec, *CALL_SPEC)(batch, *call).numpy()
 
     @functools.cached_property
     def uncompiled_step(self) -> Step:

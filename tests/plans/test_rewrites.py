@@ -78,7 +78,8 @@ def test_two_losses_share_a_backward_pass_only_where_examples_are_judged_alone(k
     right, found = (traced.get_concrete_function(spec, shares)(fake) for shares in (False, True))
     for one, other in zip(found, right, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-5)
-    assert products[0] - products[1] == saved
+    is_opaque = rows is None and kind == "dropout"  # Its gradient then asks at run time which axes to sum.
+    assert products[0] - products[1] == (0 if is_opaque else saved)
 
 
 class PenalisedGAN(stepkit.TrainStep):

@@ -26,8 +26,11 @@ class PerDevice:
         stages = stages_of(function, list(strategy.extended.worker_devices))
         self._stages = [(stage, self._compiled(stage)) for stage in stages]
 
+    def alone(self, batch: Any) -> tf.Tensor:
+        """It meets no other worker and gives a wrong result, but compiles the same stages."""
+        return self(batch, alone=True)
+
     def __call__(self, batch: Any, *, alone: bool = False) -> tf.Tensor:
-        """`alone`, it meets no other worker and gives a wrong result, but compiles the same stages."""
         arguments = zip(self._function.inputs, components(batch), strict=False)
         values = self._captured | {inner.ref(): outer for inner, outer in arguments}
         copies: dict[tf.Operation, tf.Operation] = {}

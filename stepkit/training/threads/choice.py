@@ -22,7 +22,7 @@ from stepkit.store.choices import Remembered
 from stepkit.training.threads.contest import Pace, hold_contest, pace_of
 from stepkit.training.threads.identity import identity_of
 
-# A run of a step that was never timed has to look this long, since even a short look costs a child's start.
+# A script cannot start again. So its run of a step that was never timed has to look this long, since even a short look costs a child's start.
 _LOOKS_LONG, _GUESSED_EPOCH = 500, 25
 
 
@@ -55,7 +55,7 @@ class ThreadChoice:
         self._found = known or self._found
         if self._found.threads is not None:
             self._how = "by an earlier trial"
-        elif self._is_afforded() or (known is None and self._looks_long() and not self._can_restart):
+        elif self._is_afforded() or (known is None and self._source is None and self._looks_long()):
             self._hold_contest(is_cut_short)
         return self._found.threads
 

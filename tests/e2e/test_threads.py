@@ -1,0 +1,67 @@
+"""How a new run comes by its threads: in child processes, or from what they found before."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import RECIPES, Command
+from steps import facts
+
+from stepkit.distribute.devices import core_count
+
+PACED, LONG, ALL, HALF = RECIPES / "paced.py", ("--epochs", 10**7), core_count(), core_count() // 2
+pytestmark = pytest.mark.skipif(ALL < 2, reason="needs two cores")
+
+
+@pytest.fixture(autouse=True)
+def all_threads_are_fastest(monkeypatch):
+    monkeypatch.setenv("FASTEST", str(ALL))
+
+
+def starts():
+    """The process and the threads of each construction of the step since the last look."""
+    found = [tuple(map(int, line.split())) for line in Path("starts.txt").read_text().splitlines()]
+    Path("starts.txt").unlink()
+    return found
+
+
+def in_new_process(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return " ".join(done.stdout.split())
+
+
+def threads_of(*flags, run_dir="next"):
+    environment = {name: os.environ[name] for name in ("STEPKIT_CACHE", "FASTEST")}
+    Command("train", PACED, "--run-dir", run_dir, "--fresh", *flags, **environment).ends_with(0)
+    assert len(starts()) == 1
+    return facts(run_dir)["threads"]
+
+
+def test_a_long_command_starts_again_with_the_fastest_and_later_runs_pay_nothing():
+    assert threads_of("--epochs", 100) == HALF  # Two seconds, on the trials' clock.
+    output = in_new_process("-m", "stepkit", "train", PACED, *LONG, "--width", 3)
+    first, *children, last = starts()
+    assert (first[1], last) == (HALF, (first[0], ALL)) and [threads for _, threads in children] == [HALF, ALL]
+    assert f"{ALL} threads (by trial)" in output and facts("runs/paced")["threads"] == ALL
+    assert threads_of("--width", 3, "--lr", 0.5) == ALL
+    assert threads_of("--width", 4) == threads_of("--width", 3, "--plan", "graph") == HALF
+    assert threads_of("--width", 3, "--threads", 1) == 1
+
+
+def test_a_script_times_its_step_first_if_it_looks_long():
+    in_new_process(PACED, EPOCHS=str(10**7))
+    assert [threads for _, threads in starts()] == [HALF, ALL, ALL] and facts("script")["threads"] == ALL
+
+
+def test_a_signal_ends_the_wait_for_a_child(tmp_path):
+    environment = os.environ | {"EPOCHS": str(10**7)}
+    with subprocess.Popen([sys.executable, PACED], stdout=subprocess.PIPE, text=True, env=environment) as script:
+        assert "child processes" in script.stdout.readline()
+        script.send_signal(signal.SIGTERM)
+        script.communicate(timeout=120)
+    assert starts() == [(script.pid, HALF)] and facts("script")["status"] == "paused"
