@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.compat.functions import unconverted
-from stepkit.distribute.replicas import part_of, reducible, replica_count, sum_over_replicas
+from stepkit.distribute.replicas import is_apart, part_of, reducible, replica_count, sum_over_replicas
 
 _UNEQUAL_ROWS = "The rows to gather have another shape on each replica. Pad them to one shape."
 _BYTES = [bytes([code]) for code in range(256)]
@@ -61,6 +61,8 @@ def share(x: Any) -> Any:
 def _gather(x: Any) -> tf.Tensor:
     if (x := tf.convert_to_tensor(x)).shape.rank == 0:
         raise StepkitError("stepkit.gather was given a scalar, which has no rows. Give it x[None] for one a replica.")
+    if is_apart():  # Only the size counts.
+        return tf.concat([x] * replica_count(), 0)
     if x.dtype == tf.string:
         return _gather_strings(x)
     if x.dtype.is_complex:

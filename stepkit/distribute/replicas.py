@@ -1,11 +1,18 @@
 """A global batch, and each replica's share of it."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
+from stepkit.compat.functions import shadowed, unconverted
+
+_is_apart = ContextVar("is_apart", default=False)
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,23 @@ def replicas_holding(variable: tf.Variable) -> ReplicaRange:
     return local_replicas(variable.distribute_strategy) if is_distributed else ReplicaRange()
 
 
+@contextmanager
+def working_apart() -> Iterator[None]:
+    """For a trial: this replica makes no all-reduce, in which the others would hang if it ran out of memory."""
+    token = _is_apart.set(True)
+    try:
+        yield
+    finally:
+        _is_apart.reset(token)
+
+
+def is_apart() -> bool:
+    return _is_apart.get()
+
+
 def sum_over_replicas(values: Any) -> Any:
     """One all-reduce for each dtype in the nest. None stays None."""
-    if replica_count() == 1:
+    if replica_count() == 1 or is_apart():
         return values
     flat = tf.nest.flatten(values)
     wide = {index: tf.cast(each, reducible(each.dtype)) for index, each in enumerate(flat) if each is not None}
@@ -51,14 +72,28 @@ def sum_over_replicas(values: Any) -> Any:
     return tf.nest.pack_sequence_as(values, flat)
 
 
+def noting_meetings(note: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls `note` whenever this replica waits for the others, which it cannot do in a loop."""
+    if not tf.distribute.has_strategy():
+        return nullcontext()
+
+    def noting(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        note()
+        return method(*args, **kwargs)
+
+    context = tf.distribute.get_replica_context()
+    methods = {name: getattr(context, name) for name in ("merge_call", "all_reduce", "all_gather")}
+    return shadowed(context, {name: functools.partial(unconverted(noting), each) for name, each in methods.items()})
+
+
 def row_count(batch: Any) -> Any:
     """The length of the batch's first array: a Python int where the graph knows it."""
-    leaf = next(filter(_has_rows, tf.nest.flatten(batch)), None)
+    leaf = next(filter(has_rows, tf.nest.flatten(batch)), None)
     return 1 if leaf is None else _rows(leaf)
 
 
 def require_rows(batch: Any, purpose: str) -> None:
-    if not any(map(_has_rows, tf.nest.flatten(batch))):
+    if not any(map(has_rows, tf.nest.flatten(batch))):
         raise StepkitError(f"A batch holds only scalars, so it cannot be split {purpose}. Batch the data.")
 
 
@@ -71,11 +106,11 @@ def part_of(batch: Any, index: Any, count: int, span: int = 1) -> Any:
     def cut(leaf: Any) -> Any:
         return rows_of(leaf, *(_boundary(_rows(leaf), each, count) for each in (index, index + span)))
 
-    return tf.nest.map_structure(lambda leaf: cut(leaf) if _has_rows(leaf) else leaf, batch)
+    return tf.nest.map_structure(lambda leaf: cut(leaf) if has_rows(leaf) else leaf, batch)
 
 
 def rows_of(leaf: Any, begin: Any, end: Any) -> Any:
-    if not _has_rows(leaf):
+    if not has_rows(leaf):
         return leaf
     if isinstance(leaf, tf.SparseTensor):
         first = tf.one_hot(0, leaf.shape.rank, dtype=tf.int64)
@@ -103,7 +138,7 @@ def reducible(dtype: tf.DType) -> tf.DType:
     return dtype if dtype.is_complex else tf.int64
 
 
-def _has_rows(leaf: Any) -> bool:
+def has_rows(leaf: Any) -> bool:
     shape = getattr(leaf, "shape", None)
     return shape is not None and tf.TensorShape(shape).rank != 0
 

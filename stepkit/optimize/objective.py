@@ -1,6 +1,7 @@
 """What one optimizer minimises in one call of `minimize`."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -9,9 +10,9 @@ import tensorflow as tf
 from stepkit.base.log import logger
 from stepkit.distribute.replicas import replica_count, sum_over_replicas
 from stepkit.optimize.applying import NoGradient
-from stepkit.optimize.gradients import Gradients, added, tensors_in, times
+from stepkit.optimize.gradients import Gradients, added, times
 from stepkit.optimize.loss_scale import provide_scaling, scaled
-from stepkit.optimize.micro_batches import OpenMean, as_mean
+from stepkit.optimize.micro_batches.open_mean import OpenMean, as_mean
 from stepkit.optimize.slots import build_optimizer
 from stepkit.optimize.updates import Update, distinct
 from stepkit.step.logs.terms import Mean, sum_and_weight
@@ -84,8 +85,7 @@ class Objective:
             penalties = [tf.reduce_sum(variable.regularizer(variable)) for variable in variables]
             self._parts.append(self._part(tf.add_n(_in_one_dtype(penalties)) / replica_count(), variables))
 
-    def backward(self, tape: tf.GradientTape) -> list[tf.Tensor]:
-        """Gives the tensors that hold all gradients so far."""
+    def backward(self, tape: tf.GradientTape) -> None:
         for part in self._parts:
             self._gradients = added(self._gradients, self._gradients_of(part, tape))
         for each in self._open_parts:
@@ -94,7 +94,22 @@ class Objective:
         for update in self._updates:
             if update.loss_name in self._lacking_gradients:
                 raise NoGradient(f"The loss '{update.loss_name}'", update.variables())
-        return tensors_in(self._gradients) + [each for mean in self._open_means.values() for each in mean.tensors()]
+
+    def totals(self) -> Gradients:
+        """All that `backward` has added up."""
+        return self._gradients + [total for mean in self._open_means.values() for total in mean.totals()]
+
+    def set_totals(self, totals: Iterator[Any]) -> None:
+        self._gradients = [next(totals) for _ in self._gradients]
+        for mean in self._open_means.values():
+            mean.set_totals(totals)
+
+    def copy(self) -> "Objective":
+        """With totals of its own."""
+        other = copy.copy(self)
+        other._parts, other._open_parts = [], []
+        other._open_means = {key: copy.copy(mean) for key, mean in self._open_means.items()}
+        return other
 
     def gradients(self) -> Gradients:
         """This replica's part."""

@@ -1,6 +1,7 @@
 """Puts other ops in the place of those behind `tf.random.normal` and its like, whose state no checkpoint can hold."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,9 @@ from stepkit.compat.functions import unconverted
 
 Philox = dict[str, Any]  # The key, counter and alg of a stateless op.
 
+UNCOUNTED_LOOP = "stepkit_pieces"  # The name of a loop whose rounds draw as they would if it were unrolled.
+
+_UNCOUNTED_BODY = re.compile(rf"{UNCOUNTED_LOOP}(_\d+)?_body_\d+$")
 _this_thread = threading.local()
 _get_seed = random_seed.get_seed
 
@@ -107,7 +111,7 @@ def loop_counters() -> list[tf.Tensor]:
     """How often each `tf.while_loop` around the code that is being traced has gone round."""
     graph, counters = tf.compat.v1.get_default_graph(), []
     while getattr(graph, "is_control_flow_graph", False):
-        if isinstance(graph, control_flow_v2_func_graphs.WhileBodyFuncGraph):
+        if isinstance(graph, control_flow_v2_func_graphs.WhileBodyFuncGraph) and not _UNCOUNTED_BODY.search(graph.name):
             counters.append(graph.get_operations()[0].outputs[0])
         graph = graph.outer_graph
     return counters

@@ -1,0 +1,1 @@
+"""A share of a batch, taken in pieces one after another."""
