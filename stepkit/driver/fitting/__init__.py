@@ -1,0 +1,1 @@
+"""`micro_batches="auto"`: finds the fewest that fit in memory."""
