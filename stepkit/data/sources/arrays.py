@@ -11,7 +11,8 @@ import tensorflow as tf
 from stepkit.base.errors import StepkitError
 from stepkit.base.spans import is_count
 from stepkit.data.batches import FEED_BYTES, DeviceFeed, StackedFeed, components, feed_of_one, on_host
-from stepkit.data.buffers import can_share, new_buffer, shared
+from stepkit.data.buffers import taken
+from stepkit.data.device_feeds import copy_of, stays_on_the_host, window_on
 from stepkit.data.passes import Ahead, Pass
 
 # A fixed size, so that a resumed run decides alike. Beside more data, a step is seldom short enough to gain.
@@ -19,7 +20,7 @@ _DEVICE_BYTES = 2**30
 
 
 class Arrays:
-    """Batches from arrays in memory. The arrays are neither copied nor converted, and a resume is immediate.
+    """Batches from arrays in memory. The arrays are read where they are, and a resume is immediate.
 
     Args:
         arrays: An array, or any nest of tuples, lists and dicts of equally long ones, with one row an example.
@@ -121,17 +122,17 @@ class ArraysPass(Pass):
             return feed_of_one(self.peek())
         size = self._source.batch_size
         indices = self._order[self.offset * size :][: steps * size].reshape(steps, size)
-        return StackedFeed(self.spec(), [_stacked(each, indices) for each in components(self._source.arrays)], steps)
+        return StackedFeed(self.spec(), [taken(each, indices) for each in components(self._source.arrays)], steps)
 
     def device_feed(self, limit: int) -> DeviceFeed | None:
-        """Only full batches. Each pass copies the arrays anew, as a hook may change them."""
+        """Only full batches. A copy lasts one pass, as a hook may change the arrays."""
         size, full = self._source.batch_size, self._full_batches
         if not self.fits_on_device or self.offset >= full:
             return None
-        if self._on_device is None:
-            arrays = list(map(tf.convert_to_tensor, components(self._source.arrays)))
-            order = tf.constant(self._order[: full * size].reshape(full, size), tf.int32)
-            self._on_device = DeviceFeed(self.spec(), arrays, order, 0, full)
+        arrays, order = components(self._source.arrays), self._order[: full * size].reshape(full, size)
+        if stays_on_the_host(arrays):
+            return window_on(self.spec(), arrays, order[self.offset :][:limit], min(full, self._feed_steps))
+        self._on_device = self._on_device or copy_of(self.spec(), arrays, order)
         return dataclasses.replace(self._on_device, first=self.offset, steps=min(limit, full - self.offset))
 
     def stand_in(self) -> Arrays | None:
@@ -144,14 +145,6 @@ class ArraysPass(Pass):
 
     def skip(self, limit: int) -> int:
         return min(limit, self.length - self.offset)
-
-
-def _stacked(array: np.ndarray, indices: np.ndarray) -> Any:
-    # np.take would first copy the whole of an array that is not contiguous.
-    if not (can_share(array.dtype) and array.size and array.flags.c_contiguous and array.flags.aligned):
-        return array[indices]
-    buffer = new_buffer((*indices.shape, *array.shape[1:]), array.dtype)
-    return shared(np.take(array, indices, axis=0, out=buffer, mode="clip"))  # The default mode copies once more.
 
 
 def _take(leaf: Any, indices: np.ndarray) -> Any:

@@ -1,0 +1,39 @@
+"""On a CPU, the plan `fused` reads large arrays a few steps at a time."""
+
+import numpy as np
+import pytest
+from steps import assert_same_run, fit, line_with, points
+
+import stepkit
+from stepkit.data import device_feeds
+from stepkit.data.sources import arrays
+
+
+def in_windows_of_three_steps(monkeypatch):
+    monkeypatch.setattr(device_feeds, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(arrays, "FEED_BYTES", 3 * 4 * 13)
+
+
+def source():
+    x = np.asfortranarray(points(34))
+    return stepkit.Arrays((x, x[:, 0] > 0), 4)
+
+
+def test_a_feed_holds_only_its_own_rows_and_always_has_one_shape(monkeypatch):
+    in_windows_of_three_steps(monkeypatch)
+    one = arrays.ArraysPass(source(), seed=0)
+    for one.offset, limit, steps in [(0, 100, 3), (3, 1, 1), (6, 100, 2)]:
+        feed = one.device_feed(limit)
+        assert feed.steps == steps and [len(each) for each in feed.arrays] == [12, 12]
+        np.testing.assert_array_equal(feed.arrays[0].numpy()[feed.order[feed.first]], one.peek()[0])
+
+
+@pytest.mark.slow
+def test_the_bits_are_those_of_a_whole_copy(monkeypatch):
+    def forward(self, batch):
+        return {"loss": stepkit.Weighted(0.1 * (self.w - batch[0]) ** 2, batch[1])}
+
+    step = line_with(forward)
+    whole = fit(step, source(), epochs=2, plan="fused")
+    in_windows_of_three_steps(monkeypatch)
+    assert_same_run(fit(step, source(), epochs=2, plan="fused"), whole)
