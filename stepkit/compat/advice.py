@@ -41,7 +41,7 @@ def explaining_tensorflow() -> Iterator[None]:
         if not (asked := re.search("OOM when .*?(?= by allocator|$)|[Oo]ut of memory.*", error.message, re.MULTILINE)):
             raise
         raise RunFailed(
-            f"Out of memory ({asked[0]}). Pass micro_batches=2 or more to minimize for the same update in pieces, "
+            f"Out of memory ({asked[0]}). Pass micro_batches='auto' to minimize for the same update in pieces, "
             "set precision to mixed_bfloat16 or mixed_float16, or lower the batch size."
         ) from error
     except (tf.errors.OpError, LookupError) as error:

@@ -8,6 +8,7 @@ from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.data.sharing import also_undoing_draws
 from stepkit.driver.evaluation import Evaluation, as_validation
+from stepkit.driver.fitting.settling import settle_micro_batches
 from stepkit.driver.hooks import call_hooks
 from stepkit.driver.interrupts import Request
 from stepkit.driver.job import Job
@@ -56,6 +57,7 @@ class Loop:
                 return request
             self.runner.start_epoch(progress.epochs + 1)
             self.runner.build()
+            settle_micro_batches(self.runner.training)
 
     def _finish_epoch(self) -> None:
         """Unless a signal cuts the evaluation short."""

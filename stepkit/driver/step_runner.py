@@ -39,6 +39,7 @@ class RunnerState:
     specs: dict[str, list[Any]] = field(default_factory=dict)
     rebuilt_in: list[int] = field(default_factory=list)
     trainable: dict[str, bool] = field(default_factory=dict)
+    micro_batches: dict[str, Any] = field(default_factory=dict)
 
 
 class PythonSide(NamedTuple):
@@ -90,12 +91,14 @@ class StepRunner:
             specs={name: known for each in self._coordinator.gather("shapes", own) for name, known in each.items()},
             rebuilt_in=self.rebuilt_in,
             trainable=self.set_by_hooks,
+            micro_batches=dataclasses.asdict(self.training.task.setup.splitting),
         )
 
     def set_state(self, state: RunnerState, iteration: int) -> None:
         """The position and the flags come back as the data is replayed and the step is restored."""
         self.rebuilt_in = list(state.rebuilt_in)
         self.training.done = iteration
+        self.training.task.setup.splitting.resume(state.micro_batches, iteration)
         self.training.task.sums.resume(state.sums)
         for plan in self.plans:
             saved = state.specs.get(self._name_of(plan), [])

@@ -20,6 +20,7 @@ from stepkit.distribute.replicas import row_count, split, sum_over_replicas
 from stepkit.optimize.applying import naming_untrained, summing_first
 from stepkit.optimize.fused_batch_norm import normalising_with_kernels
 from stepkit.optimize.kernels import Use, using_kernels
+from stepkit.optimize.micro_batches.splitting import Splitting, splitting_by
 from stepkit.optimize.recomputation import recomputing_alike
 from stepkit.plans.variants import Answer
 from stepkit.step.logs.sums import Slot, Sums, parts_of
@@ -40,6 +41,7 @@ class Setup:
     coordinator: Coordinator = field(default_factory=Coordinator)
     fused_kernels: bool = True
     seeds_raw_ops: bool = True
+    splitting: Splitting = field(default_factory=Splitting)
 
 
 class Task:
@@ -88,7 +90,12 @@ class Task:
         def on_replica(share: Any) -> Any:
             keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
             sharing = taking_empty_batches(syncs_batch_norm=self.setup.syncs_batch_norm) if is_split else nullcontext()
-            with self.seeder.serving_unseeded_draws(), sharing, recomputing_alike(self._forward_state):
+            with (
+                self.seeder.serving_unseeded_draws(),
+                sharing,
+                recomputing_alike(self._forward_state),
+                splitting_by(self.setup.splitting),
+            ):
                 return digest(inlined(self._method)(share), share)
 
         with (

@@ -8,6 +8,7 @@ from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.data.stream import Position, Stream
+from stepkit.driver.fitting.settling import settle_micro_batches
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import checkpoint_from_chief
 from stepkit.driver.progress import Progress, as_saved, from_saved, planned_steps
@@ -75,6 +76,8 @@ def start(job: Job) -> Start:
     job.parts.listener.on_run_start(runner, options)
     restored = _enter_epoch(job, runner, progress, restore, python_side_in(found[1]) if found else PythonSide({}, {}))
     data.place_the_rest(runner)
+    if not progress.is_over(options) and (pieces := settle_micro_batches(runner.training)):
+        metadata["micro_batches"] = pieces
     why = settle_plan(job, runner, progress)
     metadata["plan"] = runner.training.name
     return Start(runner, progress, as_saved(settings, restores), metadata, restored, why, time.perf_counter() - began)
