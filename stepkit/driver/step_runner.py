@@ -44,6 +44,7 @@ class RunnerState:
     rebuilt_in: list[int] = field(default_factory=list)
     trainable: dict[str, bool] = field(default_factory=dict)
     watched: dict[str, list[str]] = field(default_factory=dict)
+    micro_batches: dict[str, Any] = field(default_factory=dict)
 
 
 class PythonSide(NamedTuple):
@@ -98,12 +99,14 @@ class StepRunner:
             rebuilt_in=self.rebuilt_in,
             trainable=self.set_by_hooks,
             watched=self.gauges.saved(),
+            micro_batches=dataclasses.asdict(self.training.task.setup.splitting),
         )
 
     def set_state(self, state: RunnerState, iteration: int) -> None:
         """The position and the flags come back as the data is replayed and the step is restored."""
         self.rebuilt_in = list(state.rebuilt_in)
         self.training.done = iteration
+        self.training.task.setup.splitting.resume(state.micro_batches, iteration)
         self.training.task.sums.resume(state.sums)
         self.gauges.resume(state.watched)
         for plan in self.plans:

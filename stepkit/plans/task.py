@@ -22,6 +22,7 @@ from stepkit.mistakes.lookout import Lookout
 from stepkit.optimize.applying import naming_untrained, summing_first
 from stepkit.optimize.fused_batch_norm import normalising_with_kernels
 from stepkit.optimize.kernels import Use, using_kernels
+from stepkit.optimize.micro_batches.splitting import Splitting, splitting_by
 from stepkit.optimize.observing import Observer, observed_by
 from stepkit.optimize.recomputation import recomputing_alike
 from stepkit.plans.variants import Answer
@@ -45,6 +46,7 @@ class Setup:
     fused_kernels: bool = True
     seeds_raw_ops: bool = True
     lookout: Lookout | None = None  # In a run.
+    splitting: Splitting = field(default_factory=Splitting)
 
 
 class Task:
@@ -95,7 +97,12 @@ class Task:
         def on_replica(share: Any) -> Any:
             keras.config.set_dtype_policy(policy)  # Keras keeps one for each thread, and so for each replica.
             sharing = taking_empty_batches(syncs_batch_norm=self.setup.syncs_batch_norm) if is_split else nullcontext()
-            with self.seeder.serving_unseeded_draws(), sharing, recomputing_alike(self._forward_state):
+            with (
+                self.seeder.serving_unseeded_draws(),
+                sharing,
+                recomputing_alike(self._forward_state),
+                splitting_by(self.setup.splitting),
+            ):
                 return digest(inlined(self._method)(share), share)
 
         with (

@@ -9,6 +9,7 @@ from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.silence import parse_silence
 from stepkit.data.stream import Position, Stream
+from stepkit.driver.fitting.settling import settle_micro_batches
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import checkpoint_from_chief
 from stepkit.driver.progress import Progress, as_saved, from_saved, planned_steps
@@ -81,6 +82,8 @@ def start(job: Job) -> Start:
     if storage and found:  # Only now, since the step may not fit its checkpoint.
         announce_changes(storage.folder.metadata, metadata)
     data.place_the_rest(runner)
+    if not progress.is_over(options) and (pieces := settle_micro_batches(runner.training)):
+        metadata["micro_batches"] = pieces
     why = settle_plan(job, runner, progress)
     metadata["plan"] = runner.training.name
     return Start(runner, progress, as_saved(settings, restores), metadata, restored, why, time.perf_counter() - began)
