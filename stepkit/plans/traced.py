@@ -12,15 +12,14 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow.tf_graphs import is_stateful, nodes_in
-from stepkit.compat.versions import trying_speed_up
 from stepkit.data.specs import with_few_rows_open
 from stepkit.distribute.devices import first_gpu
 from stepkit.optimize.kernels import let_leaky_relus_fuse
+from stepkit.optimize.shared_backward import share_backward_passes
 from stepkit.plans.guard import Guard
 from stepkit.plans.loops import CALL_SPEC, Step
 from stepkit.plans.rewrites.cpu_products import with_fast_products
 from stepkit.plans.rewrites.per_device import PerDevice
-from stepkit.plans.rewrites.shared_backward import share_backward_passes
 from stepkit.plans.snapshots import snapshot_on_disk
 from stepkit.plans.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
@@ -136,8 +135,7 @@ class TracedStep:
                 rows[:], pairs = self._task.run(batch, answer)
             let_leaky_relus_fuse(tf.compat.v1.get_default_graph())
             if self._task.setup.rewrites:
-                with trying_speed_up("one backward pass for two losses"):
-                    share_backward_passes(tf.compat.v1.get_default_graph())
+                share_backward_passes(tf.compat.v1.get_default_graph())
             return pairs
 
         return _Variant(tf.function(one_step, autograph=False).get_concrete_function(self.spec), rows)

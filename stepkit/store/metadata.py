@@ -11,7 +11,7 @@ from stepkit.store.lock import LOCK
 from stepkit.store.places.file_systems import StoreError
 from stepkit.store.places.place import Place, place_of
 
-FORMAT = 3
+FORMAT = 4
 METADATA = "run.json"
 
 

@@ -1,8 +1,9 @@
-"""The fastest kernel for each large product, on a processor where TensorFlow does not use oneDNN by itself.
+"""The fastest way to each large product on a CPU: one product for a stack of them, and oneDNN where it lies idle.
 
 The limits are from timing each op on an AMD EPYC with AVX2. They depend on shapes alone, so the bits repeat.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -18,23 +19,51 @@ _USUAL_SIZE = 32  # Of an axis that is left open.
 
 
 def with_fast_products(function: Any) -> Any:
-    with trying_speed_up("oneDNN's kernels"):
-        if tf_onednn.lies_idle():
-            return tf_rewriting.rewritten(function, _faster)
+    with trying_speed_up("the fastest kernels for products"):
+        rules = _FOLDS | (_ONEDNN if tf_onednn.lies_idle() else {})
+        return tf_rewriting.rewritten(function, functools.partial(_faster, rules))
     return function
 
 
-def _faster(op: tf.Operation) -> tf.Tensor | None:
-    rule = _RULES.get(op.type)
+def _faster(rules: dict[str, tf_rewriting.Rule], op: tf.Operation) -> tf.Tensor | None:
+    rule = rules.get(op.type)
     if rule is None or op.outputs[0].dtype != tf.float32 or not op.outputs[0].consumers():
         return None
-    return rule(op) if all(each.shape.rank for each in (*op.inputs, *op.outputs)) else None
+    return rule(op) if all(each.shape.rank is not None for each in (*op.inputs, *op.outputs)) else None
 
 
 def _matrix_product(op: tf.Operation) -> tf.Tensor | None:
     """The sizes of two matrices and of their product multiply to the square of the work."""
     is_large = math.prod(map(_size, (*op.inputs, *op.outputs))) >= _LEAST_PRODUCTS**2
-    return tf_onednn.through_onednn(op) if is_large and len(op.inputs) == 2 else None
+    return tf_onednn.through_onednn(op) if is_large and len(op.inputs) == 2 and tf_onednn.lies_idle() else None
+
+
+def _stack_times_matrix(op: tf.Operation) -> tf.Tensor | None:
+    """As Keras's attention projects its inputs."""
+    stack, matrix = op.inputs
+    if matrix.shape.rank != 2 or not matrix.shape.is_fully_defined() or op.get_attr("adj_x"):
+        return _matrix_product(op)
+    product = _product(stack, matrix, transpose_b=op.get_attr("adj_y"))
+    return tf.reshape(product, tf.concat([tf.shape(stack)[:-1], product.shape[1:]], 0))
+
+
+def _sum_over_a_stack(op: tf.Operation) -> tf.Tensor | None:
+    """The gradient of that matrix, which TensorFlow works out for each example and then adds up."""
+    products, axes = op.inputs[0], tf.get_static_value(op.inputs[1])
+    is_over_the_stack = axes is not None and list(axes.flat) == list(range(products.shape.rank - 2))
+    if products.op.type != "BatchMatMulV2" or not is_over_the_stack or not products.shape.is_fully_defined():
+        return None
+    first, second = products.op.inputs
+    if first.shape[:-1] != second.shape[:-1] or not products.op.get_attr("adj_x") or products.op.get_attr("adj_y"):
+        return None
+    return tf.reshape(_product(first, second, transpose_a=True), op.outputs[0].shape)
+
+
+def _product(first: tf.Tensor, second: tf.Tensor, **transposes: bool) -> tf.Tensor:
+    """Of two tensors, each taken as one matrix with the same last axis."""
+    matrices = [tf.reshape(each, [-1, each.shape[-1] or tf.shape(each)[-1]]) for each in (first, second)]
+    product = tf.matmul(*matrices, **transposes)
+    return product if (faster := _matrix_product(product.op)) is None else faster
 
 
 def _convolution(op: tf.Operation) -> tf.Tensor | None:
@@ -55,15 +84,15 @@ def _gradient_of_kernel(op: tf.Operation) -> tf.Tensor | None:
         return None
     if (maps.shape[1:3].num_elements() or math.inf) > _SMALL_MAP:
         return tf_onednn.through_onednn(op)
-    height, width, depth, filters = kernel.shape
     how = op.get_attr("strides"), [1, 1, 1, 1], op.get_attr("padding").decode()
-    patches = tf.reshape(tf.image.extract_patches(images, [1, height, width, 1], *how), [-1, height * width * depth])
-    product = tf.matmul(patches, tf.reshape(maps, [-1, filters]), transpose_a=True)
-    return tf.reshape(tf_onednn.through_onednn(product.op), kernel.shape)
+    patches = tf.image.extract_patches(images, [1, *kernel.shape[:2], 1], *how)
+    return tf.reshape(_product(patches, maps, transpose_a=True), kernel.shape)
 
 
 def _suits(op: tf.Operation, images: tf.Tensor, kernel: tf.Tensor, maps: tf.Tensor) -> bool:
     """A large convolution of the plain kind: no groups, dilation or padding of its own."""
+    if not all(each.shape.rank == 4 for each in (images, kernel, maps)):
+        return False
     is_plain = op.get_attr("data_format") == b"NHWC" and op.get_attr("padding") != b"EXPLICIT"
     if not (is_plain and set(op.get_attr("dilations")) == {1} and kernel.shape.is_fully_defined()):
         return False
@@ -74,9 +103,9 @@ def _size(tensor: tf.Tensor) -> int:
     return math.prod(_USUAL_SIZE if size is None else size for size in tensor.shape)
 
 
-_RULES = {
+_FOLDS: dict[str, tf_rewriting.Rule] = {"BatchMatMulV2": _stack_times_matrix, "Sum": _sum_over_a_stack}
+_ONEDNN: dict[str, tf_rewriting.Rule] = {
     "MatMul": _matrix_product,
-    "BatchMatMulV2": _matrix_product,
     "Einsum": _matrix_product,
     "Conv2D": _convolution,
     "Conv2DBackpropInput": _gradient_of_images,

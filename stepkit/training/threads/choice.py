@@ -22,7 +22,7 @@ from stepkit.store.choices import Remembered
 from stepkit.training.threads.contest import Pace, hold_contest, pace_of
 from stepkit.training.threads.identity import identity_of
 
-# A script cannot start again. So its run of a step that was never timed has to look this long, since even a short look costs a child's start.
+# A script cannot start again, and a look at its step costs a child's start. So a first run has to look this long.
 _LOOKS_LONG, _GUESSED_EPOCH = 500, 25
 
 

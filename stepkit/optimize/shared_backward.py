@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow import tf_graphs, tf_rewriting
+from stepkit.compat.versions import trying_speed_up
 
 # Ops that are linear in each row of one input, with the place of that input.
 _ACTIVATIONS = dict.fromkeys(["ReluGrad", "LeakyReluGrad", "Relu6Grad", "EluGrad", "SeluGrad", "SoftplusGrad"], 0)
@@ -31,6 +32,12 @@ class _Pair(NamedTuple):
 
 
 def share_backward_passes(graph: tf.Graph) -> None:
+    """Call it once the gradients are in use."""
+    with trying_speed_up("one backward pass for two losses"):
+        _share_all(graph)
+
+
+def _share_all(graph: tf.Graph) -> None:
     scoring: dict[object, tf.Operation] = {}  # By the weights that they multiply with.
     for op in graph.get_operations():
         if op.type == "MatMul" and _leaves_a_score(op):
