@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepkit import metrics
     from stepkit.base.epoch import Epoch, Stop
     from stepkit.base.errors import Diverged, RunFailed, StepkitError
     from stepkit.base.options import Options
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
     "StepkitError", "Stop", "TrainStep", "Weighted",
-    "averaged", "bench", "check", "endless", "evaluate", "fit", "gather", "images", "load", "minimize", "predict",
-    "share", "train",
+    "averaged", "bench", "check", "endless", "evaluate", "fit", "gather", "images", "load", "metrics", "minimize",
+    "predict", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -59,6 +60,7 @@ _HOMES = {
     "gather": "distribute.gathering",
     "images": "data.images.loader",
     "load": "inference.load",
+    "metrics": "metrics",
     "minimize": "optimize.minimize",
     "predict": "inference.running",
     "share": "distribute.gathering",
@@ -81,5 +83,6 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         imports_tensorflow = "tensorflow" not in sys.modules and not _HOMES[name].startswith(("base.", "report."))
         with quiet_start() if imports_tensorflow else nullcontext():
-            value = globals()[name] = getattr(importlib.import_module(f"stepkit.{_HOMES[name]}"), name)
+            home = importlib.import_module(f"stepkit.{_HOMES[name]}")
+        value = globals()[name] = home if name == _HOMES[name] else getattr(home, name)
         return value

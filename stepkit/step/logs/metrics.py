@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,8 +10,9 @@ import keras
 import numpy as np
 
 from stepkit.base.epoch import Values
-from stepkit.base.errors import StepkitError, kind_of
+from stepkit.base.errors import StepkitError, kind_of, printable
 from stepkit.compat.functions import shadowed
+from stepkit.step.state.walk import walk
 
 
 class Metrics:
@@ -46,6 +47,19 @@ class Metrics:
     def _note(self, name: str, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._updated.add(name)
         return update(*args, **kwargs)
+
+
+class Captions:
+    """What some figures mean nothing without, such as the extractor of an FID. A metric gives it as its `caption`."""
+
+    def __init__(self, step: Any, members: Mapping[str, keras.Metric]) -> None:
+        names = {id(metric): name for name, metric in members.items()}
+        metrics = (each for _, each in walk([members, step]) if isinstance(each, keras.Metric))
+        self._texts = {names.get(id(each), each.name): each.caption for each in metrics if hasattr(each, "caption")}
+
+    def of(self, logged: Iterable[str]) -> list[str]:
+        found = ((name, self._texts.get(name, self._texts.get(name.removeprefix("val_")))) for name in logged)
+        return [printable(f"{name} {text}") for name, text in found if text]
 
 
 def flattened(name: str, value: Any) -> Values:
