@@ -18,7 +18,7 @@ Network = Callable[[tf.Tensor], tf.Tensor]
 CHOICES = "random, inception, inception:WEIGHTS_FILE, hf://owner/name, a folder with a hub's model, a .keras file"
 
 _HUB_SIDE = 224  # For a model that does not say how its images were prepared, with ImageNet's mean and deviation.
-_IMAGENET_MEAN, _IMAGENET_STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_IMAGENET_MEAN, _IMAGENET_STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def network_named(name: str) -> Network:

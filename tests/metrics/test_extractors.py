@@ -60,7 +60,8 @@ def test_a_keras_file_takes_pixels_up_to_255_at_its_own_size():
     assert extract(np.ones([2, 9, 7, 3])).shape == (2, 5)
 
 
-@pytest.mark.parametrize("name", ["model.keras", "a model", "a function"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "devices"), [("model.keras", "cpu:2"), ("a model", "cpu"), ("a function", "cpu:2")])
 def test_its_weights_are_not_saved_and_change_no_bit_of_training(name, devices, capsys):
     outside = write_model("model.keras")
 
