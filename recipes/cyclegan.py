@@ -19,6 +19,7 @@ class Config:
     other: str | None = None  # The second set. Default: outlines of the images that training leaves out of the first.
     lr: float = 1e-3  # Learning rate of all four networks.
     cycle: float = 10.0  # Weight of the loss after a round trip.
+    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
 
 
 def make_translator(config: Config) -> keras.Model:
@@ -53,6 +54,7 @@ class CycleGAN(stepkit.TrainStep):
         self.g_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5, use_ema=True)
         self.d_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5)
         self.shown = tf.Variable(tf.zeros([8, config.size, config.size, config.channels]), trainable=False)
+        self.fid = stepkit.metrics.FID(config.fid or "random")
 
     def train(self, batch: tuple[tf.Tensor, tf.Tensor]) -> dict[str, Any]:
         a, b = (tf.cast(images, tf.float32) / 255 for images in batch)
@@ -74,21 +76,41 @@ class CycleGAN(stepkit.TrainStep):
             "cycle_error": lost,
         }
 
+    def evaluate(self, batch: tuple[tf.Tensor, tf.Tensor]) -> None:
+        """How much the translations of the first set look like the second."""
+        a, b = (tf.cast(images, tf.float32) / 255 for images in batch)
+        self.fid.update_state(b if self.config.other else outlines(b), self.a_to_b(a))
+
     def samples(self) -> dict[str, tf.Tensor]:
         a = self.shown.read_value()
         b = self.a_to_b(a)
         return {"there_and_back": tf.clip_by_value(tf.concat([a, b, self.b_to_a(b)], axis=2), 0, 1)}
 
 
+def load_sets(config: Config, **form: Any) -> list[Any]:
+    form |= {"size": config.size, "channels": config.channels}
+    if config.other:
+        return [stepkit.images(name, config.batch_size, **form) for name in (config.data, config.other)]
+    splits: list[Any] = ["train", "val"]
+    return [stepkit.images(config.data, config.batch_size, holdout=0.2, split=each, **form) for each in splits]
+
+
 def load_both(config: Config) -> stepkit.EachPass:
     """Each set runs through passes of its own, whatever its size."""
-    form: dict[str, Any] = {"size": config.size, "channels": config.channels, "drop_remainder": True}
-    if config.other:
-        a, b = (stepkit.images(name, config.batch_size, **form) for name in (config.data, config.other))
-    else:
-        a = stepkit.images(config.data, config.batch_size, holdout=0.2, **form)
-        b = stepkit.images(config.data, config.batch_size, holdout=0.2, split="val", **form)
+    a, b = load_sets(config, drop_remainder=True)
     return stepkit.EachPass(lambda seed: zip(stepkit.endless(a, seed), stepkit.endless(b, seed + 1), strict=True))
 
 
-recipe = stepkit.Recipe(CycleGAN, load_both, Config(), options=stepkit.Options(epochs=8, steps_per_epoch=250))
+def load_once(config: Config) -> stepkit.EachPass:
+    """The same images each time, until the smaller set ends."""
+    a, b = load_sets(config, drop_remainder=True, shuffle=False)
+    return stepkit.EachPass(lambda seed: zip(a, b, strict=False))
+
+
+recipe = stepkit.Recipe(
+    step=CycleGAN,
+    data=load_both,
+    eval_data=lambda config: bool(config.fid) and load_once(config),
+    config=Config(),
+    options=stepkit.Options(epochs=8, steps_per_epoch=250),
+)

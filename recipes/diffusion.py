@@ -20,6 +20,7 @@ class Config:
     width: int = 24  # Channels of the first level.
     lr: float = 3e-3  # Learning rate.
     sampling_steps: int = 20  # From noise to an image.
+    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
 
 
 def make_unet(config: Config) -> keras.Model:
@@ -47,6 +48,7 @@ class Diffusion(stepkit.TrainStep):
         self.unet = make_unet(config)
         # Samples and exports use the moving average of the weights.
         self.optimizer = keras.optimizers.Adam(config.lr, use_ema=True, ema_momentum=0.995)
+        self.fid = stepkit.metrics.FID(config.fid or "random")
 
     def train(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         return stepkit.minimize(self.forward, images, {"loss": (self.unet, self.optimizer)})
@@ -59,7 +61,7 @@ class Diffusion(stepkit.TrainStep):
         noisy = share * clean + (1 - share) * self.rng.normal(tf.shape(clean))
         return {"loss": tf.square(self.unet([noisy, time]) - clean)}
 
-    def generate(self, count: int) -> tf.Tensor:
+    def generate(self, count: int | tf.Tensor) -> tf.Tensor:
         steps = self.config.sampling_steps
         images = self.rng.normal([count, *self.unet.input_shape[0][1:]])
         for step in range(steps):
@@ -67,12 +69,21 @@ class Diffusion(stepkit.TrainStep):
             images += (guess - images) / (steps - step)
         return images
 
+    def evaluate(self, images: tf.Tensor) -> None:
+        self.fid.update_state(images, (self.generate(tf.shape(images)[0]) + 1) / 2)
+
     def samples(self) -> dict[str, tf.Tensor]:
         return {"generated": (self.generate(64) + 1) / 2}
 
 
-def load_images(config: Config) -> Any:
-    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels)
+def load_images(config: Config, **split: Any) -> Any:
+    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels, **split)
 
 
-recipe = stepkit.Recipe(Diffusion, load_images, Config(), options=stepkit.Options(epochs=8, steps_per_epoch=500))
+recipe = stepkit.Recipe(
+    step=Diffusion,
+    data=load_images,
+    eval_data=lambda config: bool(config.fid) and load_images(config, split="val", holdout=None),
+    config=Config(),
+    options=stepkit.Options(epochs=8, steps_per_epoch=500),
+)

@@ -18,6 +18,7 @@ class Config:
     batch_size: int = 64  # Images per step, over all devices.
     latent_dim: int = 64  # Length of the noise vector.
     lr: float = 1e-3  # Learning rate of both networks.
+    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
 
 
 def make_generator(config: Config) -> keras.Model:
@@ -54,6 +55,7 @@ class GAN(stepkit.TrainStep):
         # With use_ema, samples are drawn with a moving average of the generator's weights.
         self.g_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5, use_ema=True)
         self.d_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5)
+        self.fid = stepkit.metrics.FID(config.fid or "random")
 
     def train(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         real = tf.cast(images, tf.float32) / 127.5 - 1
@@ -72,12 +74,21 @@ class GAN(stepkit.TrainStep):
     def generate(self, count: int | tf.Tensor, training: bool = False) -> tf.Tensor:
         return self.generator(self.rng.normal([count, self.latent_dim]), training=training)
 
+    def evaluate(self, images: tf.Tensor) -> None:
+        self.fid.update_state(images, (self.generate(tf.shape(images)[0]) + 1) / 2)
+
     def samples(self) -> dict[str, tf.Tensor]:
         return {"generated": (self.generate(64) + 1) / 2}
 
 
-def load_images(config: Config) -> Any:
-    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels)
+def load_images(config: Config, **split: Any) -> Any:
+    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels, **split)
 
 
-recipe = stepkit.Recipe(step=GAN, data=load_images, config=Config(), options=stepkit.Options(epochs=60))
+recipe = stepkit.Recipe(
+    step=GAN,
+    data=load_images,
+    eval_data=lambda config: bool(config.fid) and load_images(config, split="val", holdout=None),
+    config=Config(),
+    options=stepkit.Options(epochs=60),
+)

@@ -19,6 +19,7 @@ class Config:
     latent_dim: int = 16  # Length of the code.
     lr: float = 2e-3  # Learning rate.
     decay: float = 1e-3  # Weight of an L2 penalty on the decoder.
+    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
 
 
 def divergence(mean: tf.Tensor, log_variance: tf.Tensor) -> tf.Tensor:
@@ -57,14 +58,21 @@ class VAE(stepkit.TrainStep):
         self.bottleneck = Bottleneck(dtype="float32")
         self.models = {"encoder": self.encoder, "decoder": self.decoder}  # The bottleneck is nothing to export.
         self.optimizer = keras.optimizers.Adam(config.lr)
+        self.fid = stepkit.metrics.FID(config.fid) if config.fid else None
 
     def train(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         mirrored = self.rng.uniform([tf.shape(images)[0], 1, 1, 1]) < 0.5
         images = tf.where(mirrored, images[:, :, ::-1], images)
         parts = [self.encoder, self.bottleneck, self.decoder]
-        return stepkit.minimize(self.evaluate, images, {"reconstruction": (parts, self.optimizer)})
+        return stepkit.minimize(self.forward, images, {"reconstruction": (parts, self.optimizer)})
 
     def evaluate(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
+        losses = self.forward(images)
+        if self.fid is not None:
+            self.fid.update_state(images, self.generate(tf.shape(images)[0]))
+        return losses
+
+    def forward(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         pixels = tf.cast(images, tf.float32) / 255
         mean, log_variance = tf.split(self.encoder(pixels), 2, axis=1)
         logits = self.decoder(self.bottleneck(mean, log_variance, self.rng.normal(tf.shape(mean))))
@@ -74,8 +82,11 @@ class VAE(stepkit.TrainStep):
     def predict(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"code": self.encoder(tf.cast(images, tf.float32) / 255)[:, : self.latent_dim]}
 
+    def generate(self, count: int | tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(self.decoder(self.rng.normal([count, self.latent_dim])))
+
     def samples(self) -> dict[str, tf.Tensor]:
-        return {"generated": tf.sigmoid(self.decoder(self.rng.normal([64, self.latent_dim])))}
+        return {"generated": self.generate(64)}
 
 
 def load_images(config: Config, split: Any = "train") -> Any:

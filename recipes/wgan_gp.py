@@ -20,6 +20,7 @@ class Config:
     lr: float = 2e-3  # Learning rate of both networks.
     critic_steps: int = 5  # For each step of the generator.
     penalty: float = 10.0  # Weight of the gradient penalty.
+    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
 
 
 def make_generator(config: Config) -> keras.Model:
@@ -52,6 +53,7 @@ class WGAN(stepkit.TrainStep):
         self.generator, self.critic = make_generator(config), make_critic(config)
         self.g_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5, beta_2=0.9, use_ema=True, ema_momentum=0.98)
         self.c_optimizer = keras.optimizers.Adam(config.lr, beta_1=0.5, beta_2=0.9)
+        self.fid = stepkit.metrics.FID(config.fid or "random")
 
     def train(self, images: tf.Tensor) -> dict[str, tf.Tensor]:
         real = tf.cast(images, tf.float32) / 127.5 - 1
@@ -80,12 +82,21 @@ class WGAN(stepkit.TrainStep):
     def generate(self, count: int | tf.Tensor) -> tf.Tensor:
         return tf.cast(self.generator(self.rng.normal([count, self.config.latent_dim])), tf.float32)
 
+    def evaluate(self, images: tf.Tensor) -> None:
+        self.fid.update_state(images, (self.generate(tf.shape(images)[0]) + 1) / 2)
+
     def samples(self) -> dict[str, tf.Tensor]:
         return {"generated": (self.generate(64) + 1) / 2}
 
 
-def load_images(config: Config) -> Any:
-    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels)
+def load_images(config: Config, **split: Any) -> Any:
+    return stepkit.images(config.data, config.batch_size, size=config.size, channels=config.channels, **split)
 
 
-recipe = stepkit.Recipe(WGAN, load_images, Config(), options=stepkit.Options(epochs=12, steps_per_epoch=500))
+recipe = stepkit.Recipe(
+    step=WGAN,
+    data=load_images,
+    eval_data=lambda config: bool(config.fid) and load_images(config, split="val", holdout=None),
+    config=Config(),
+    options=stepkit.Options(epochs=12, steps_per_epoch=500),
+)

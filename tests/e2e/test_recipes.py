@@ -1,19 +1,23 @@
 """One suite for every shipped recipe, on tiny data."""
 
 import dataclasses
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from checking import checked, findings_in
 from presets import write_resnet
 from processes import ROOT, Command
-from steps import assert_same_run, checkpoints
+from steps import assert_same_run, checkpoints, facts, state_of
 
 import stepkit
 from stepkit.base.recipe_files import import_recipe, shipped_recipes
+from stepkit.cli.main import main
 from stepkit.inference.export import export
 from stepkit.step.record import record_of
 from stepkit.step.state.averaging import averaged_weights
@@ -23,6 +27,7 @@ from stepkit.training.train import train_with
 IMAGES = {"data": "images.npz", "size": 4, "batch_size": 3}
 CONFIGS = {
     "adaptation": IMAGES,
+    "cgan": {**IMAGES, "classes": 3},
     "classifier": IMAGES,
     "cyclegan": IMAGES,
     "denoiser": IMAGES,
@@ -44,9 +49,9 @@ def test_no_recipe_escapes_this_suite_or_the_docs_and_each_uses_only_the_public_
         assert "from stepkit" not in path.read_text() and 60 <= len(path.read_text().splitlines()) <= 130
 
 
-def trained(name, **options):
+def trained(name, config=(), **options):
     recipe = import_recipe(shipped_recipes()[name])
-    recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **CONFIGS[name]))
+    recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **CONFIGS[name] | dict(config)))
     return train_with(recipe, {"epochs": 2, "steps_per_epoch": 2, **options}, shipped_recipes()[name])
 
 
@@ -96,6 +101,46 @@ def test_it_passes_check(name):
     write_data(name)
     results = checked(shipped_recipes()[name], {**CONFIGS[name], "batch_size": 4})
     assert findings_in(results) == [] and {each["name"] for each in results if each["status"] != "ok"} <= {"evaluation"}
+
+
+@pytest.mark.parametrize("name", ["cgan", "cyclegan", "diffusion", "gan", "vae", "wgan_gp"])
+def test_fid_keeps_the_best_epoch_and_changes_no_bit(name, capsys):
+    write_data(name)
+    plain, judged = trained(name), trained(name, {"fid": "random"}, run_dir="run", best="min:val_fid")
+    figures = [row.pop("val_fid") for row in judged.history]
+    assert min(figures) > 0 and judged.history == plain.history
+    assert "val_fid in random features" in capsys.readouterr().out
+    after = state_of(judged.step)
+    assert all(np.array_equal(value, after[key]) for key, value in state_of(plain.step).items())
+    assert main(["eval", "run", "--best", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["fid"] == pytest.approx(min(figures))
+
+
+def test_a_run_from_before_the_field_fid_continues():
+    write_data("gan")
+    trained("gan", run_dir="run", epochs=1)
+    recorded = facts("run")
+    del recorded["config"]["fid"]
+    Path("run/run.json").write_text(json.dumps(recorded))
+    with pytest.raises(stepkit.StepkitError, match="fid was"):
+        trained("gan", {"fid": "random"}, run_dir="run")
+    assert_same_run(trained("gan", run_dir="run"), trained("gan"))
+    assert main(["eval", "run"]) == 2
+
+
+def test_cgan_draws_the_label_and_augments_more_as_the_discriminator_wins():
+    write_data("cgan")
+    step = trained("cgan", {"label": 2}, epochs=0).step
+    assert stepkit.predict(step, [(np.zeros(4), np.arange(4) % 2)])["label"].tolist() == [2] * 4
+    batch = (tf.zeros([6, 4, 4, 1]), tf.range(6) % 3)
+    for bias, chances in ((9, [0.002, 0.004]), (-9, [0, 0])):
+        step.discriminator.layers[-1].bias.assign([bias] * 3)
+        assert [float(step.train(batch)["augmentation"]) for _ in chances] == pytest.approx(chances)
+    augmented, images = sys.modules[type(step).__module__].augmented, step.rng.uniform([20, 8, 8, 3])
+    np.testing.assert_allclose(augmented(images, 0.0, step.rng), images, atol=1e-5)
+    assert np.abs(augmented(images, 1.0, step.rng) - images).mean((1, 2, 3)).min() > 0.01
+    with pytest.raises(stepkit.StepkitError, match="no class 3"):
+        trained("cgan", {"label": 3})
 
 
 @pytest.mark.parametrize("name", ["adaptation", "classifier", "denoiser", "distill", "vae"])
