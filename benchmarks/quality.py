@@ -56,19 +56,17 @@ class Judge(stepkit.TrainStep):
 
 
 @functools.cache
-def judge() -> keras.Model:
+def judge() -> Judge:
     recipe = stepkit.Recipe(Judge, lambda: stepkit.Arrays(arrays("fashion-mnist", "train"), 128))
-    return train_silently(recipe, epochs=5, plan="graph", run_dir="runs/judge").step.features
+    return train_silently(recipe, epochs=5, plan="graph", run_dir="runs/judge").step
 
 
 def frechet(images: Any) -> float:
-    ours, real = (
-        judge().predict(np.asarray(each, np.float32), batch_size=500, verbose=0).astype(np.float64)
-        for each in (images, arrays("fashion-mnist", "test")[0] / 255)
-    )
-    first, second = np.cov(ours.T), np.cov(real.T)
-    shared = np.sqrt(np.linalg.eigvals(first @ second).real.clip(0)).sum()
-    return float(np.square(ours.mean(0) - real.mean(0)).sum() + np.trace(first + second) - 2 * shared)
+    real = (arrays("fashion-mnist", "test")[0] / 255).astype(np.float32)
+    fid = stepkit.metrics.FID(judge().features, real=real)
+    for batch in np.array_split(np.asarray(images, np.float32), 10):
+        fid.update_state(generated=batch)
+    return float(fid.result())
 
 
 def of_samples(run: stepkit.Run) -> Score:
@@ -116,7 +114,7 @@ def of_text(run: stepkit.Run) -> Score:
 
 
 SCORES: dict[str, Callable[[stepkit.Run], Score]] = {
-    **dict.fromkeys(["gan", "wgan_gp", "diffusion"], of_samples),
+    **dict.fromkeys(["gan", "cgan", "wgan_gp", "diffusion"], of_samples),
     **dict.fromkeys(["classifier", "classifier-full", "distill"], of_accuracy),
     "adaptation": of_adaptation,
     "cyclegan": of_translation,
@@ -130,17 +128,18 @@ OPTIONS = {"finetune": {"epochs": 2, "steps_per_epoch": 40}}  # Whole epochs of 
 TARGETS = {"gan": 20.0, "classifier-full": 0.925}
 
 
-def trained(name: str, folder: str, **changes: Any) -> stepkit.Run:
+def trained(name: str, folder: str, options: dict[str, Any] | None = None, **changes: Any) -> stepkit.Run:
     source = shipped_recipes()[name]
     recipe = import_recipe(source)
     recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **changes))
     with silently():
-        return train_with(recipe, {"run_dir": f"runs/{folder}", **OPTIONS.get(name, {})}, source)
+        return train_with(recipe, {"run_dir": f"runs/{folder}", **(options or OPTIONS.get(name, {}))}, source)
 
 
 def report(name: str) -> bool:
     began = time.monotonic()
-    run = trained(name.removesuffix("-full"), name, **({"data": "fashion-mnist"} if name.endswith("-full") else {}))
+    changes: dict[str, Any] = {"data": "fashion-mnist"} if name.endswith("-full") else {}
+    run = trained(name.removesuffix("-full"), name, **changes)
     seconds = time.monotonic() - began
     with averaged_weights(Inventory(record_of(run.step))):
         what, value, baseline, its_value = SCORES[name](run)
