@@ -10,7 +10,8 @@ import pytest
 
 import stepkit
 
-PUBLIC = {name: getattr(stepkit, name) for name in stepkit.__all__}
+PUBLIC = {name: getattr(stepkit, name) for name in stepkit.__all__ if name != "metrics"}
+PUBLIC |= {f"metrics.{name}": getattr(stepkit.metrics, name) for name in stepkit.metrics.__all__}
 PUBLIC |= {
     f"{name}.{member}": value
     for name, owner in PUBLIC.items()

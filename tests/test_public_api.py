@@ -76,7 +76,12 @@ def without_types(function):
 
 
 def test_names_and_signatures():
-    assert set(stepkit.__all__) == {*SIGNATURES, "StepkitError", "RunFailed", "Diverged"}
+    assert set(stepkit.__all__) == {*SIGNATURES, "StepkitError", "RunFailed", "Diverged", "metrics"}
+    plain, near = "(extractor, *, real=None, name='{}')", "(extractor, *, k=3, real=None, name='{}')"
+    assert {name: without_types(getattr(stepkit.metrics, name)) for name in stepkit.metrics.__all__} == {
+        name: form.format(name.lower())
+        for name, form in [("FID", plain), ("KID", plain), ("Precision", near), ("Recall", near)]
+    }
     assert stepkit.Diverged.__mro__[1:4] == (stepkit.RunFailed, stepkit.StepkitError, Exception)
     assert {name: without_types(getattr(stepkit, name)) for name in SIGNATURES} == SIGNATURES
 
@@ -102,7 +107,7 @@ def test_commands_exit_codes_checks_and_recipes():
     assert list(COMMANDS) == list(FLAGS)
     assert (exits.DONE, exits.FAILED, exits.BAD_INPUT, exits.PAUSED, exits.INTERRUPTED) == (0, 1, 2, 75, 130)
     assert " ".join(CHECKS) == "runs resume replicas frozen learning finite evaluation retracing gpu"
-    recipes = "adaptation classifier cyclegan denoiser diffusion distill finetune gan text vae wgan_gp"
+    recipes = "adaptation cgan classifier cyclegan denoiser diffusion distill finetune gan text vae wgan_gp"
     assert " ".join(shipped_recipes()) == recipes
 
 

@@ -24,7 +24,8 @@ class Recipe:
             `steps_per_epoch`, and gets None for its batch.
         config: Passed to `step`, `data` and `eval_data`, which are otherwise called with nothing. Each field of a
             dataclass becomes a flag of `stepkit train`.
-        eval_data: Like `data`. The step's `evaluate` runs over it after each epoch.
+        eval_data: Like `data`. The step's `evaluate` runs over it after each epoch. A function may return False, to
+            have no evaluation under this config.
         hooks: Functions `hook(step, epoch)`, called after each epoch's evaluation. One may return more metrics, or
             `Stop`.
         loggers: Functions `logger(values, iteration)`, called after each epoch and at each `log_every`.

@@ -94,7 +94,8 @@ def examine_resume(setting: Setting, found: Examination) -> Iterator[Examination
 
 
 def _subject(recipe: Recipe) -> Subject:
-    return Subject(recipe, Survey(recipe, "data"), None if recipe.eval_data is None else Survey(recipe, "eval_data"))
+    evaluates = recipe.eval_data is not None and make_part(recipe, "eval_data") is not False
+    return Subject(recipe, Survey(recipe, "data"), Survey(recipe, "eval_data") if evaluates else None)
 
 
 def _fingerprints(subject: Subject) -> dict[str, list[str]]:

@@ -21,6 +21,7 @@ from stepkit.optimize.updates import distinct, layers_in_module
 from stepkit.report import text
 from stepkit.report.displays.display import Activity
 from stepkit.report.reporter import Reporter
+from stepkit.step.logs.metrics import Captions
 
 
 class ProgressLogger:
@@ -32,6 +33,7 @@ class ProgressLogger:
         self._measured_length: int | None = None  # Of the last epoch, for data that does not tell its own.
         self._epoch_began = time.monotonic()
         self._rates = optimizer_values(runner.record)
+        self._captions = Captions(runner.record.step, runner.record.members("metrics"))
 
     def summary(self, metadata: dict[str, Any], why_this_plan: str | None, run_dir: Path | str | None) -> None:
         options = self._options
@@ -67,13 +69,14 @@ class ProgressLogger:
         seconds, self._epoch_began = time.monotonic() - self._epoch_began, time.monotonic()
         self._measured_length = steps
         notes = ((text.duration, seconds), (text.rate, sizer.steps_per_second), (text.waiting, sizer.waiting))
-        note = ", ".join(in_words(value) for in_words, value in notes if value is not None)
+        note = ", ".join(self._captions.of(row) + [in_words(value) for in_words, value in notes if value is not None])
         title = f"{self._epoch_title(row['epoch'])}  step {row['iteration']:,}"
         self._reporter.point(title, metrics_of(row), row["iteration"], f"({note})", self._steady(row))
 
     def part_of_epoch(self, values: Values) -> None:
         title = f"part of epoch {self._progress.epochs + 1}  step {self._progress.iteration:,}"
-        self._reporter.point(title, values, self._progress.iteration, "", self._steady(values))
+        note = " ".join(f"({each})" for each in self._captions.of(values))
+        self._reporter.point(title, values, self._progress.iteration, note, self._steady(values))
 
     def ending(self, request: Request | None, *, trained: bool) -> None:
         self._reporter.display.close()

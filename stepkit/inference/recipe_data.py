@@ -31,6 +31,10 @@ def recipe_data(recipe: Recipe, part: str, config: Any, *, needs_labels: bool) -
         if (query := query_of(error)) is None or not _returns_images_as_they_are(make, recipe.config):
             raise
         source = read_images(query, inspection)
+    if source is False and part == "eval_data":
+        if needs_labels:
+            raise StepkitError("Under this config the recipe has no eval_data. For samples, use: stepkit sample")
+        return recipe_data(recipe, "data", config, needs_labels=False)
     if inspection.names is None:
         source = _read_again(source, inspection)
     if inspection.names is None and inspection.trained_on and isdir(str(data)):  # noqa: PTH112 (Path's may raise.)

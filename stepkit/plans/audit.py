@@ -9,6 +9,7 @@ from stepkit.base.log import logger
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws
+from stepkit.step.state.fixed import is_fixed
 from stepkit.step.state.inventory import replica_parts
 from stepkit.step.state.lookup_tables import MUTABLE_TYPES
 
@@ -68,7 +69,9 @@ def changed_tables(task: Task, traced: TracedStep) -> str | None:
 def _unheld_variables(task: Task, traced: TracedStep) -> str | None:
     listed = [*task.setup.inventory.distinct_variables(), *task.seeder.own_variables()]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
-    if not (unsaved := {each.name for each in traced.variables.values() if id(each) not in saved}):
+    if not (
+        unsaved := {each.name for each in traced.variables.values() if id(each) not in saved and not is_fixed(each)}
+    ):
         return None
     return (
         f"{task.title} uses variables that the step does not hold ({listing(sorted(unsaved)[:3])}), so no "

@@ -50,6 +50,7 @@ def test_no_example_escapes_these_tests():
         "data.md",
         "fit.md",
         "moving.md",
+        "quality.md",
         "restoring.md",
         "running.md",
         "steps.md",
@@ -68,6 +69,12 @@ def test_the_bandit_finds_its_arm():
     names = {}
     exec(example_in("docs/data.md"), names)
     assert names["run"].history[-1]["reward"] > 0.9
+
+
+def test_the_fid_falls_as_the_blob_learns():
+    names = {}
+    exec(example_in("docs/quality.md"), names)
+    assert names["run"].history[0]["val_fid"] > 1 and names["run"].history[-1]["val_fid"] < 0.05
 
 
 def test_the_stateful_hook_remembers():

@@ -27,11 +27,14 @@ def main(arguments: Sequence[str]) -> int:
     asked, flags = parse_for_run(Flags, arguments, prog="stepkit eval")
     with opened(asked) as loaded:
         from stepkit.inference.running import evaluate
+        from stepkit.step.logs.metrics import Captions
 
         if loaded.recipe.eval_data is None:
             raise StepkitError(f"The recipe of {asked.run} has no eval_data. For samples, use: stepkit predict")
         data, _ = data_of(loaded, "eval_data", flags, needs_labels=True)
         values = evaluate(loaded.step, data, loaded.eval_steps if asked.steps is None else asked.steps)
+        for caption in Captions(loaded.step, loaded.runner.record.members("metrics")).of(values):
+            print(f"Measured {caption}.")
     if asked.json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in values.items()}))
     else:

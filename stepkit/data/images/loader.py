@@ -23,7 +23,7 @@ def images(
     size: Size | Mapping[Key, Size] = None,
     channels: int | Sequence[int | None] | Mapping[Key, int | None] | None = None,
     classes: int | None = None,
-    holdout: float = 0.0,
+    holdout: float | None = 0.0,
     drop_remainder: bool = False,
     shuffle: bool | None = None,
     masks: Key | Sequence[Key] | None = None,
@@ -44,7 +44,7 @@ def images(
             each, in a tuple or a dict.
         classes: How many classes the step has. Data with more, or with multi-hot or soft labels, is refused.
         holdout: For data with no splits, the share that serves as `val` and `test`, and that `train` leaves out.
-            It is the same images whatever the seed.
+            It is the same images whatever the seed. With None, each split of such data is all of it.
         drop_remainder: Whether to leave out a last batch that is short.
         shuffle: Whether each pass has a new order. Default: only for `train`. Without, files come in sorted order.
         masks: The position or key of a paired folder that holds class numbers, or a list of them. Its values come as

@@ -25,7 +25,7 @@ class ImageQuery:
     size: Size | Mapping[Key, Size]
     channels: int | Sequence[int | None] | Mapping[Key, int | None] | None
     classes: int | None
-    holdout: float
+    holdout: float | None
     drop_remainder: bool
     shuffle: bool | None
     masks: Key | Sequence[Key] | None

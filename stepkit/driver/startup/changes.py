@@ -66,7 +66,10 @@ def source_digest(source: Path) -> str:
 
 
 def review_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Place, *, allowed: bool) -> None:
-    changed = list(differences(before["config"], now["config"]))
+    # A field that the recipe has gained since, and that is None, is as unset as it was then.
+    are_fields = isinstance(before["config"], dict) and isinstance(now["config"], dict)
+    unset = {name: None for name, value in now["config"].items() if value is None} if are_fields else None
+    changed = list(differences(unset | before["config"] if unset else before["config"], now["config"]))
     for name in _DEFINING_OPTIONS:
         changed += differences(before["options"][name], now["options"][name], name)
     if changed and not allowed:

@@ -54,9 +54,9 @@ class Data:
             self._place_training()
 
     def _begin_evaluation(self) -> None:
-        if self._job.parts.make_eval_data is None:
+        if self._job.parts.make_eval_data is None or (source := self._source(for_training=False)) is False:
             return
-        self.evaluation = data = self._stream(for_training=False)
+        self.evaluation = data = self._stream_of(source, for_training=False)
         if data.reads_the_model:
             return
         if self._shared.are_saved:
@@ -91,13 +91,20 @@ class Data:
         return data
 
     def _stream(self, *, for_training: bool, again: bool = False) -> Stream:
+        return self._stream_of(self._source(for_training=for_training, again=again), for_training=for_training)
+
+    def _source(self, *, for_training: bool, again: bool = False) -> Any:
         job, options = self._job, self._job.options
         make = job.parts.make_data if for_training else job.parts.make_eval_data
         assert make is not None
         if again or is_notebook():  # A dataset outlives its cell, and the next start must read it as this one does.
             make = functools.partial(with_shuffles_rewound, make, options.seed)
+        return seeded(make, options.seed)
+
+    def _stream_of(self, source: Any, *, for_training: bool) -> Stream:
+        job, options = self._job, self._job.options
         reading = Reading(local_replicas(job.strategy), options.prefetch, job.is_saved)
-        stream = Stream(seeded(make, options.seed), options.seed, reading, for_training=for_training)
+        stream = Stream(source, options.seed, reading, for_training=for_training)
         stream.step = self._step
         job.at_its_end.callback(stream.release)
         if not for_training and options.eval_steps is None:
