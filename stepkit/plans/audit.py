@@ -10,6 +10,7 @@ from stepkit.optimize.observing import is_scratch
 from stepkit.plans.task import Task
 from stepkit.plans.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws
+from stepkit.step.state.fixed import is_fixed
 from stepkit.step.state.inventory import replica_parts
 from stepkit.step.state.lookup_tables import MUTABLE_TYPES
 
@@ -70,7 +71,7 @@ def _unheld_variables(task: Task, traced: TracedStep) -> str | None:
     listed = [*task.setup.inventory.distinct_variables(), *task.seeder.own_variables()]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
     if not (
-        unsaved := {each.name for each in traced.variables.values() if id(each) not in saved and not is_scratch(each)}
+        unsaved := {each.name for each in traced.variables.values() if id(each) not in saved and not (is_scratch(each) or is_fixed(each))}
     ):
         return None
     return (
