@@ -71,7 +71,11 @@ def _unheld_variables(task: Task, traced: TracedStep) -> str | None:
     listed = [*task.setup.inventory.distinct_variables(), *task.seeder.own_variables()]
     saved = {id(each) for variable in listed for each in (variable, *replica_parts(variable))}
     if not (
-        unsaved := {each.name for each in traced.variables.values() if id(each) not in saved and not (is_scratch(each) or is_fixed(each))}
+        unsaved := {
+            each.name
+            for each in traced.variables.values()
+            if id(each) not in saved and not (is_scratch(each) or is_fixed(each))
+        }
     ):
         return None
     return (

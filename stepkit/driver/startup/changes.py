@@ -91,7 +91,11 @@ def announce_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
 
 
 def _defining_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changed = list(differences(before["config"], now["config"]))
+    old, new = before["config"], now["config"]
+    if isinstance(old, dict) and isinstance(new, dict):
+        # A field that the recipe has gained since, and that is None, is as unset as it was then.
+        old = {name: None for name, value in new.items() if value is None} | old
+    changed = list(differences(old, new))
     for name in _DEFINING_OPTIONS:
         changed += differences(before["options"][name], now["options"][name], name)
     return changed

@@ -29,7 +29,8 @@ def _faster(rules: dict[str, tf_rewriting.Rule], op: tf.Operation) -> tf.Tensor 
     rule = rules.get(op.type)
     if rule is None or op.outputs[0].dtype != tf.float32 or not op.outputs[0].consumers():
         return None
-    return rule(op) if all(each.shape.rank is not None for each in (*op.inputs, *op.outputs)) else None
+    tensors = op.outputs if op.type == "Reshape" else (*op.inputs, *op.outputs)
+    return rule(op) if all(each.shape.rank is not None for each in tensors) else None
 
 
 def _matrix_product(op: tf.Operation) -> tf.Tensor | None:
@@ -49,14 +50,19 @@ def _stack_times_matrix(op: tf.Operation) -> tf.Tensor | None:
 
 def _sum_over_a_stack(op: tf.Operation) -> tf.Tensor | None:
     """The gradient of that matrix, which TensorFlow works out for each example and then adds up."""
-    products, axes = op.inputs[0], tf.get_static_value(op.inputs[1])
-    is_over_the_stack = axes is not None and list(axes.flat) == list(range(products.shape.rank - 2))
-    if products.op.type != "BatchMatMulV2" or not is_over_the_stack or not products.shape.is_fully_defined():
+    total = op.inputs[0].op
+    product = total.inputs[0].op if total.type == "Sum" else total
+    is_such = (total.type, product.type) == ("Sum", "BatchMatMulV2") and op.outputs[0].shape.rank == 2
+    if not is_such or total.inputs[1].op.type != "BroadcastGradientArgs" or _scope_of(op) != _scope_of(product):
         return None
-    first, second = products.op.inputs
-    if first.shape[:-1] != second.shape[:-1] or not products.op.get_attr("adj_x") or products.op.get_attr("adj_y"):
+    first, second = product.inputs
+    if not (first.shape.rank and second.shape.rank and product.get_attr("adj_x")) or product.get_attr("adj_y"):
         return None
-    return tf.reshape(_product(first, second, transpose_a=True), op.outputs[0].shape)
+    return _product(first, second, transpose_a=True)
+
+
+def _scope_of(op: tf.Operation) -> str:
+    return op.name.rpartition("/")[0]
 
 
 def _product(first: tf.Tensor, second: tf.Tensor, **transposes: bool) -> tf.Tensor:
@@ -103,7 +109,7 @@ def _size(tensor: tf.Tensor) -> int:
     return math.prod(_USUAL_SIZE if size is None else size for size in tensor.shape)
 
 
-_FOLDS: dict[str, tf_rewriting.Rule] = {"BatchMatMulV2": _stack_times_matrix, "Sum": _sum_over_a_stack}
+_FOLDS: dict[str, tf_rewriting.Rule] = {"BatchMatMulV2": _stack_times_matrix, "Reshape": _sum_over_a_stack}
 _ONEDNN: dict[str, tf_rewriting.Rule] = {
     "MatMul": _matrix_product,
     "Einsum": _matrix_product,

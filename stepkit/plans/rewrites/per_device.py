@@ -53,7 +53,10 @@ class PerDevice:
         inside = set(stage.ops)
         used = (each for op in stage.ops for each in op.inputs if each.op not in inside and each.op.type != "Const")
         inputs = [ref for ref in dict.fromkeys(each.ref() for each in used) if ref not in self._captured]
-        outputs = [each.ref() for op in stage.ops for each in op.outputs if not inside.issuperset(each.consumers())]
+        made = (each for op in stage.ops for each in op.outputs)
+        outputs = [
+            each.ref() for each in made if each is self._function.outputs[0] or not inside.issuperset(each.consumers())
+        ]
 
         @functools.partial(tf.function, autograph=False, jit_compile=True)
         def compiled(given: list[tf.Tensor]) -> list[tf.Tensor]:
