@@ -1,11 +1,13 @@
-"""Peak memory and graph size with micro-batches, and the memory that the plan `fused` takes beside its `Arrays`.
+"""Peak memory under each plan, with micro-batches, and under `fused` beside its `Arrays`.
 
 Each figure comes from a process of its own, and is its peak resident size over what it held before it trained.
 """
 
 import multiprocessing
+import os
 import resource
 import sys
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -25,9 +27,9 @@ DATA_MB = 900
 
 
 class Step(stepkit.TrainStep):
-    def __init__(self, shape: tuple[int, ...], depth: int, micro_batches: int = 1) -> None:
+    def __init__(self, shape: tuple[int, ...], depth: int, micro_batches: int = 1, width: int = WIDTH) -> None:
         super().__init__()
-        self.model = keras.Sequential([keras.Input(shape), *(layers.Dense(WIDTH, "tanh") for _ in range(depth))])
+        self.model = keras.Sequential([keras.Input(shape), *(layers.Dense(width, "tanh") for _ in range(depth))])
         self.optimizer, self.micro_batches = keras.optimizers.Adam(), micro_batches
 
     def train(self, x: tf.Tensor) -> Any:
@@ -42,7 +44,8 @@ class Step(stepkit.TrainStep):
 def peak_in_mb(make_step: Callable[[], Step], data: stepkit.Arrays, **options: Any) -> tuple[float, float]:
     """Over what the process held before, and in all."""
     before = psutil.Process().memory_info().rss
-    train_silently(stepkit.Recipe(make_step, data), devices="cpu", **options)
+    hooks = [lambda _, epoch: stepkit.Stop() if epoch.number == 2 else None]
+    train_silently(stepkit.Recipe(make_step, data, hooks=hooks), devices="cpu", **options)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return (peak - before) / 1e6, peak / 1e6
 
@@ -50,6 +53,16 @@ def peak_in_mb(make_step: Callable[[], Step], data: stepkit.Arrays, **options: A
 def with_micro_batches(count: int, plan: str) -> tuple[float, float]:
     data = stepkit.Arrays(np.ones((ROWS, POSITIONS, 1), np.float32), ROWS)
     return peak_in_mb(lambda: Step((POSITIONS, 1), DEPTH, count), data, epochs=2, plan=plan)
+
+
+def under_a_plan(heavy_in: str, plan: str) -> tuple[float, float]:
+    """The run looks long, so that `auto` makes its trials, and stops after two epochs."""
+    shape, rows, depth, width = (
+        ((3000,), 32, 6, 3000) if heavy_in == "weights" else ((POSITIONS, 1), ROWS, DEPTH, WIDTH)
+    )
+    data = stepkit.Arrays(np.ones((rows, *shape), np.float32), rows)
+    with tempfile.TemporaryDirectory() as os.environ["STEPKIT_CACHE"]:
+        return peak_in_mb(lambda: Step(shape, depth, width=width), data, epochs=10**6, plan=plan, threads=1)
 
 
 def with_arrays(plan: str) -> tuple[float, float]:
@@ -69,6 +82,12 @@ def main() -> bool:
     print_hardware()
     met = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for heavy_in in ("weights", "activations"):
+            graph, *others = pool.map(under_a_plan, [heavy_in] * 3, ("graph", "xla", "auto"))
+            for plan, (growth, whole) in zip(("xla", "auto"), others, strict=True):
+                figure = f"heavy in {heavy_in}: {plan} grows {growth / graph[0]:.2f} times as much as graph"
+                figure += f" ({graph[0]:,.0f} MB; processes: {whole / graph[1]:.2f})"
+                met.append(verdict(figure, "under 1.15", growth < 1.15 * graph[0]))
         for plan in ("graph", "xla"):
             (one, all_of_one), (eight, all_of_eight) = pool.map(with_micro_batches, (1, 8), (plan, plan))
             figure = (

@@ -36,6 +36,7 @@ def compiled_workers_agree_on_a_plan_and_on_the_update(worker):
     def wordy(self, x):
         return {"loss": self.w * tf.strings.to_number(tf.strings.as_string(x))}
 
+    fit(Line, [floats(1, 3)] * 2, epochs=10**7, max_time=2 if worker else None, hooks=[lambda *_: stepkit.Stop()])
     long = {"epochs": 10**7, "hooks": [lambda *_: stepkit.Stop()]}  # So `auto` tries XLA, which fails on the second.
     assert [fit(each, [floats(1, 3)], **long).step.w.numpy() for each in (Line, line_with(wordy))] == [-2, -2]
 

@@ -26,6 +26,8 @@ def shared(buffer: np.ndarray) -> tf.Tensor:
 
 def taken(array: np.ndarray, indices: np.ndarray, length: int | None = None) -> Any:
     """`array[indices]`, at the start of a first axis of that length. What lies behind it is not set."""
+    if array.dtype.hasobject:
+        return array[indices]
     buffer = new_buffer((length or len(indices), *indices.shape[1:], *array.shape[1:]), array.dtype)
     if array.flags.c_contiguous and array.flags.aligned:  # Or np.take would first copy the whole of it.
         np.take(array, indices, axis=0, out=buffer[: len(indices)], mode="clip")  # The default mode copies once more.

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.base.memory import reuse_freed_memory
 from stepkit.base.quiet import gpu_expected, quiet_start
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.distribute.clusters.cluster import Cluster, connect
@@ -35,6 +36,8 @@ def start(
         raise StepkitError(f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
     with quiet_start():
         gpus = tf.config.get_visible_devices("GPU")
+    if not gpus:
+        reuse_freed_memory(core_count())
     if not tf_runtime.runtime_has_started():
         _configure(gpus, threads or usual_threads or default_threads())
     elif threads not in (None, thread_count()):

@@ -12,7 +12,6 @@ from stepkit.base.memory import release_freed_memory
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
-from stepkit.data.passes import IteratorFeed
 from stepkit.data.stream import Stream
 from stepkit.plans.compiled_shapes import CompiledShapes, may_vary
 from stepkit.plans.graph import Feed, GraphPlan
@@ -97,8 +96,7 @@ class XlaPlan(GraphPlan):
             return traced.uncompiled_step
         if isinstance(feed, DeviceFeed):
             return compiled.step
-        # A dataset leaves its first axis open for the sake of one short batch.
-        if not (self.task.setup.rewrites and may_vary(traced.spec, beyond_rows=isinstance(feed, IteratorFeed))):
+        if not (self.task.setup.rewrites and may_vary(traced.spec, self.stream.current)):
             return compiled.compiled_step
         self._shapes = self._shapes or CompiledShapes()
         return self._shapes.choosing(compiled.compiled_step, traced.uncompiled_step)
@@ -151,12 +149,16 @@ class XlaPlan(GraphPlan):
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Around what each worker compiles alone. They go on, or give up, together."""
+        coordinator, reason = self.task.setup.coordinator, None
         try:
             yield
-        except tf.errors.ResourceExhaustedError:
-            raise
         except tf.errors.OpError as error:
-            raise CannotCompile(self.name, _reason(error.message)) from None
+            if isinstance(error, tf.errors.ResourceExhaustedError) and coordinator.size == 1:
+                raise
+            reason = _reason(error.message)
+        if reason := coordinator.first("compiling", reason):
+            raise CannotCompile(self.name, reason)
 
 
 class XlaEvaluation(XlaPlan):

@@ -6,8 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat.in_tensorflow import tf_runtime
+from stepkit.compat.in_tensorflow import tf_data, tf_runtime
 from stepkit.data.batches import components
+from stepkit.data.passes import Pass
+from stepkit.data.sources.datasets import DatasetPass
 from stepkit.plans.loops import Step
 
 MOST_SHAPES = 8
@@ -45,8 +47,11 @@ class CompiledShapes:
             return tf.reduce_any(takes)
 
 
-def may_vary(spec: Any, *, beyond_rows: bool) -> bool:
-    return not all(each.shape[int(beyond_rows) :].is_fully_defined() for each in components(spec) if each.shape != [])
+def may_vary(spec: Any, current: Pass) -> bool:
+    """A dataset's `batch` leaves the first axis open for the sake of one short batch."""
+    is_dense = all(isinstance(each, tf.TensorSpec | None) for each in tf.nest.flatten(spec))
+    fixed_from = int(is_dense and isinstance(current, DatasetPass) and tf_data.ends_in_batches(current.dataset))
+    return not all(each.shape[fixed_from:].is_fully_defined() for each in components(spec) if each.shape != [])
 
 
 def _key_of(batch: Any) -> tf.Tensor:

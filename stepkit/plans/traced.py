@@ -73,10 +73,13 @@ class TracedStep:
 
     @functools.cached_property
     def uncompiled_step(self) -> Step:
+        return functools.partial(self.step_through, functools.cache(self.uncompiled))
+
+    def uncompiled(self, function: Any) -> Any:
+        """The fastest form of a variant without XLA."""
         setup = self._task.setup
-        if setup.rewrites and setup.fused_kernels and first_gpu(setup.strategy) is None:
-            return functools.partial(self.step_through, functools.cache(with_fast_products))
-        return self.step
+        is_rewritten = setup.rewrites and setup.fused_kernels and first_gpu(setup.strategy) is None
+        return with_fast_products(function) if is_rewritten else function
 
     def nodes(self) -> Iterator[Any]:
         """Of every variant, and of the functions that it calls."""

@@ -29,7 +29,7 @@ class Remembered(Generic[Finding]):
         self._name = digest((kind.__name__, subject, _machine())) + ".json"
 
     def read(self) -> Finding | None:
-        with suppress(OSError, RuntimeError, ValueError, cattrs.BaseValidationError):
+        with suppress(OSError, RuntimeError, TypeError, ValueError, cattrs.BaseValidationError):
             return cattrs.structure(json.loads((_folder() / self._name).read_bytes()), self._kind)
         return None
 

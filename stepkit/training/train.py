@@ -1,6 +1,7 @@
 """Trains a recipe."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,9 @@ def train(recipe: Recipe, **options: Any) -> Run:
     return train_with(recipe, options, source=None)
 
 
-def train_with(recipe: Recipe, changes: dict[str, Any], source: Path | None, *, can_restart: bool = False) -> Run:
+def train_with(
+    recipe: Recipe, changes: dict[str, Any], source: Path | None, *, can_restart: Callable[[], bool] = lambda: False
+) -> Run:
     """If it `can_restart` in a new process, it may raise `WorthARestart` before its first step."""
     options = override(recipe.options, **changes)
     threads = ThreadChoice(dataclasses.replace(recipe, options=options), source, can_restart=can_restart)

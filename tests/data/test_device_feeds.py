@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from steps import assert_same_run, fit, line_with, points
 
 import stepkit
 from stepkit.data import device_feeds
 from stepkit.data.sources import arrays
+from stepkit.data.stream import Stream
 
 
 def in_windows_of_three_steps(monkeypatch):
@@ -37,3 +39,15 @@ def test_the_bits_are_those_of_a_whole_copy(monkeypatch):
     whole = fit(step, source(), epochs=2, plan="fused")
     in_windows_of_three_steps(monkeypatch)
     assert_same_run(fit(step, source(), epochs=2, plan="fused"), whole)
+
+
+def test_arrays_of_python_strings_train():
+    texts = np.array(["a", "bb"] * 16, object)  # As a column of pandas is.
+    step = line_with(lambda self, x: {"loss": self.w * tf.cast(tf.strings.length(x), tf.float32)})
+    assert fit(step, stepkit.Arrays(texts, 2, shuffle=False), epochs=2).step.w.numpy() == -48
+
+
+def test_the_stand_in_for_long_strings_is_small():
+    batch = np.array([bytes([65 + each]) * 10_000 for each in range(4)], object)
+    feed = Stream([batch], 0, for_training=True).stand_in().current.feed(1)
+    assert int(tf.reduce_sum(tf.cast(tf.strings.length(feed.stacks[0]), tf.int64))) < 2**24

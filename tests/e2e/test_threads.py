@@ -28,9 +28,11 @@ def starts():
     return found
 
 
-def in_new_process(*arguments, **environment):
+def in_new_process(*arguments, typed="", **environment):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=300)
+    done = subprocess.run(
+        command, input=typed, capture_output=True, text=True, env=os.environ | environment, timeout=300
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return " ".join(done.stdout.split())
 
@@ -65,3 +67,40 @@ def test_a_signal_ends_the_wait_for_a_child(tmp_path):
         script.send_signal(signal.SIGTERM)
         script.communicate(timeout=120)
     assert starts() == [(script.pid, HALF)] and facts("script")["status"] == "paused"
+
+
+def variant(code):
+    Path("variant.py").write_text(PACED.read_text().partition("if __name__")[0] + "import dataclasses, sys\n" + code)
+    return "variant.py"
+
+
+def with_data(expression):
+    return variant(f"recipe = dataclasses.replace(recipe, data=lambda _: {expression})")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "stepkit.Arrays(np.loadtxt(sys.stdin, 'float32')[:, None], 2)",
+        "tf.data.Dataset.from_tensor_slices(np.ones([2000, 1], 'float32')).cache('cache').batch(2)",
+    ],
+    ids=["a pipe", "a cache in a file"],
+)
+def test_a_command_does_not_start_again_over_data_that_can_be_read_once(data):
+    in_new_process("-m", "stepkit", "train", with_data(data), *LONG, typed="1\n2\n" if "stdin" in data else "")
+    assert len(starts()) == 1
+
+
+def test_a_signal_during_the_start_is_not_lost_in_a_restart():
+    recipe = with_data("os.kill(os.getpid(), 15) or data(_)")
+    command = [sys.executable, "-m", "stepkit", "train", recipe, *map(str, LONG)]
+    assert subprocess.run(command, capture_output=True, timeout=300).returncode == 75 and len(starts()) == 1
+
+
+def test_a_worker_of_a_pool_trains_without_children():
+    script = variant(
+        "import multiprocessing\n"
+        "def train(_): return stepkit.train(recipe, steps=10**7).status\n"
+        "if __name__ == '__main__': print(multiprocessing.get_context('fork').Pool(1).map(train, [0]))"
+    )
+    assert "['stopped']" in in_new_process(script) and len(starts()) == 1

@@ -98,11 +98,12 @@ def lengths():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["list", "dataset"])
+@pytest.mark.parametrize("source", ["list", "dataset", "rows"])
 def test_only_the_first_few_shapes_are_compiled_and_a_resume_knows_which(source):
     def data():
         rows = tf.ragged.constant([each[0].tolist() for each in lengths()])
-        dataset = tf.data.Dataset.range(len(lengths())).map(lambda index: rows[index][None])
+        dataset = tf.data.Dataset.range(len(lengths())).map(lambda index: rows[index])
+        dataset = dataset if source == "rows" else dataset.batch(1)  # In the former, only the first axis varies.
         return lengths() if source == "list" else dataset
 
     seen = []

@@ -169,9 +169,10 @@ def test_a_trial_is_remembered_for_its_step_and_serves_shorter_runs(clock, capsy
         assert "fused (by an earlier trial: 2.50 times" in output and "Trying" not in output
     assert "graph (the run is too short to gain from compiling)" in summary(epochs=None, steps=0)
     assert "xla (by trial" in summary(data=stepkit.Arrays(floats(1, 2, 3), 3))
-    for file in Path(os.environ["STEPKIT_CACHE"]).iterdir():
-        file.write_text('{"graph_speed": ')
-    assert "xla (by trial" in summary()
+    for damaged in ('{"graph_speed": ', "null"):
+        for file in Path(os.environ["STEPKIT_CACHE"]).iterdir():
+            file.write_text(damaged)
+        assert "xla (by trial" in summary()
 
 
 def test_a_cache_that_cannot_be_written_costs_only_the_trial(clock, monkeypatch, capsys):

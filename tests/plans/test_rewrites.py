@@ -10,7 +10,7 @@ from steps import assert_close_weights, fit, trained
 import stepkit
 from stepkit.compat.in_tensorflow import tf_onednn
 from stepkit.optimize.shared_backward import share_backward_passes
-from stepkit.plans.rewrites import cpu_products
+from stepkit.plans.rewrites import cpu_products, matrices
 
 
 def needed_types(outputs):
@@ -126,7 +126,8 @@ def on_onednn(monkeypatch):
     used, through = [], tf_onednn.through_onednn
     monkeypatch.setattr(tf_onednn, "lies_idle", lambda: True)
     monkeypatch.setattr(tf_onednn, "through_onednn", lambda op: used.append(op.type) or through(op))
-    monkeypatch.setattr(cpu_products, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(matrices, "LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(matrices, "_LEAST_PLAIN", 0)
     return used
 
 
@@ -156,7 +157,7 @@ def test_onednn_makes_the_same_update(on_onednn, options):
         )
 
     assert_close_weights(run(**options), run(plan="eager"))
-    assert set(on_onednn) >= set(tf_onednn._KERNELS) - {"BatchMatMulV2"}
+    assert set(on_onednn) == set(tf_onednn._KERNELS)
 
 
 def test_onednn_reaches_into_a_loop_and_leaves_the_trace_as_it_was(on_onednn):
@@ -176,3 +177,44 @@ def test_onednn_reaches_into_a_loop_and_leaves_the_trace_as_it_was(on_onednn):
 def test_no_fused_kernels_keeps_to_the_usual_ones(on_onednn):
     trained(lambda: layers.Dense(2), lambda model, x: model(x), images(2, 3), fused_kernels=False)
     assert on_onednn == []
+
+
+def assert_same_values(compute, *shapes, rows):
+    """The rewrites must leave the result and its gradients as they are."""
+
+    @tf.function(autograph=False)
+    def all_of(*given):
+        with tf.GradientTape() as tape:
+            tape.watch(given)
+            result = tf.sin(compute(*given))
+        return [result, *tape.gradient(result, given)]
+
+    specs = [tf.TensorSpec([rows if size == 5 else size for size in shape]) for shape in shapes]
+    function, given = all_of.get_concrete_function(*specs), [tf.constant(images(*shape)) for shape in shapes]
+    for found, right in zip(cpu_products.with_fast_products(function)(*given), function(*given), strict=True):
+        np.testing.assert_allclose(found, right, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [5, None])
+@pytest.mark.parametrize(
+    ("equation", "is_a_stack"),
+    [("aecd,abcd->acbe", True), ("acbe,aecd->abcd", True), ("abc,adb->dca", True), ("abc,acd->abd", True),
+     ("ab,cb->ca", False), ("abc,abc->a", False), ("abcd,acde->abe", False), ("...b,bc->...c", False),
+     ("abb,abc->ac", False)],
+)  # fmt: skip
+def test_an_einsum_keeps_its_values(on_onednn, equation, is_a_stack, rows):
+    operands = equation.partition("->")[0].replace("...", "a").split(",")
+    shapes = [[{"a": 5, "b": 2, "c": 3, "d": 3, "e": 4}[axis] for axis in each] for each in operands]
+    assert_same_values(lambda *given: tf.einsum(equation, *given), *shapes, rows=rows)
+    assert on_onednn.count("BatchMatMulV2") == 3 * is_a_stack
+
+
+@pytest.mark.parametrize("rows", [5, None])
+@pytest.mark.parametrize(
+    ("shapes", "how", "products"),
+    [(([5, 3, 3], [3, 3]), {}, 3), (([5, 2, 3, 4], [4, 2]), {}, 3), (([5, 3, 3], [3, 3]), {"adj_y": True}, 3),
+     (([5, 3, 3], [3, 3]), {"adj_x": True}, 0), (([3, 3], [5, 3, 3]), {}, 0), (([5, 3, 3], [1, 3, 3]), {}, 0)],
+)  # fmt: skip
+def test_a_stack_times_one_matrix_is_one_product_and_so_are_its_gradients(on_onednn, shapes, how, products, rows):
+    assert_same_values(lambda x, y: tf.raw_ops.BatchMatMulV2(x=x, y=y, **how), *shapes, rows=rows)
+    assert on_onednn.count("MatMul") == products

@@ -12,7 +12,8 @@ from stepkit.base.recipe_files import find_recipe, import_recipe, shipped_recipe
 from stepkit.cli import exits
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
-from stepkit.cli.startup import import_tensorflow, restarter
+from stepkit.cli.restarting import Restart
+from stepkit.cli.startup import import_tensorflow
 
 _CODES = {
     "finished": exits.DONE,
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     source = find_recipe(arguments[0])
     exits.pause_on_signals()
     exits.leave_on_second_ctrl_c()
-    restart = restarter()
+    restart = Restart()
     import_tensorflow()
     from stepkit.training.threads.choice import WorthARestart
     from stepkit.training.train import train_with
@@ -47,7 +48,6 @@ def main(arguments: Sequence[str]) -> int:
     )
     recipe = dataclasses.replace(recipe, config=config, options=defaults)
     try:
-        return _CODES[train_with(recipe, changes, source, can_restart=restart is not None).status]
+        return _CODES[train_with(recipe, changes, source, can_restart=restart.is_safe).status]
     except WorthARestart:
-        assert restart is not None
-        restart()
+        restart.now()

@@ -39,3 +39,11 @@ def cuts_after_a_shuffle(dataset: Any, *, is_rebuilt: bool, cuts: frozenset[str]
         return set(cuts)
     cuts = frozenset() if kind == "cache" and not is_rebuilt else cuts | ({kind} & {"take", "skip"})
     return {cut for each in dataset._inputs() for cut in cuts_after_a_shuffle(each, is_rebuilt=is_rebuilt, cuts=cuts)}
+
+
+def ends_in_batches(dataset: Any) -> bool:
+    """Whether its elements are straight from `batch`, so that all but the last have one size."""
+    kind = stage_kind(dataset)
+    if kind in ("Prefetch", "Options", "Cache", "Take", "Skip", "Repeat", "Shuffle"):
+        return ends_in_batches(dataset._inputs()[0])
+    return kind in ("Batch", "ParallelBatch")

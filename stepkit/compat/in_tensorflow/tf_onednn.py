@@ -11,7 +11,6 @@ _KERNELS = {
     "Conv2DBackpropFilter": "_MklNativeConv2DBackpropFilter",
     "MatMul": "_MklMatMul",
     "BatchMatMulV2": "_MklBatchMatMulV2",
-    "Einsum": "_MklEinsum",
 }
 
 

@@ -20,7 +20,7 @@ class CachedPass(Pass):
         self.fits_on_device = real.fits_on_device
         self._batch, self._spec = real.peek(), real.spec()
         parts = list(map(np.asarray, components(self._batch)))
-        steps = min(_MOST_STEPS, math.ceil(FEED_BYTES / max(1, sum(each.nbytes for each in parts))))
+        steps = min(_MOST_STEPS, math.ceil(FEED_BYTES / max(1, sum(map(_bytes_in, parts)))))
         self._feed = StackedFeed(self._spec, [tf.constant(np.stack([each] * steps)) for each in parts], steps)
         if self.fits_on_device:
             order = tf.tile(tf.range(len(parts[0]))[None], [_MOST_STEPS, 1])
@@ -46,3 +46,7 @@ class CachedPass(Pass):
 
     def skip(self, limit: int) -> int:
         return limit
+
+
+def _bytes_in(array: np.ndarray) -> int:
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)

@@ -10,7 +10,6 @@ import tensorflow as tf
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.compat.global_rng import IsolatedRng
-from stepkit.compat.in_tensorflow import tf_graphs
 from stepkit.data.batches import as_tensors, spec_of
 from stepkit.distribute.devices import describe
 from stepkit.distribute.replicas import local_replicas, row_count
@@ -44,7 +43,7 @@ def settle_micro_batches(plan: Plan) -> int | None:
 
 def _search(plan: GraphPlan) -> int:
     setup, trials = plan.task.setup, _Trials(plan)
-    if lasting := set(filter(_LASTING_OP.fullmatch, filter(tf_graphs.is_stateful, plan.first_trace().op_types))):
+    if lasting := set(filter(_LASTING_OP.fullmatch, plan.first_trace().effects())):
         logger.warning(f"Trials cannot undo the step's {listing(lasting)}. To avoid them, give micro_batches a number.")
     rows = max(setup.coordinator.gather("the rows of a share", trials.rows))
     count = (search.by_running_out if trials.memory is None else search.by_measuring)(rows, trials.run)
@@ -101,7 +100,7 @@ class _Trials:
             undo = traced.snapshot()
             try:
                 for variant in traced.functions:
-                    variant(self._batch).numpy()
+                    traced.uncompiled(variant)(self._batch).numpy()
             finally:
                 undo()
 

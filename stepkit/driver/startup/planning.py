@@ -35,9 +35,10 @@ def settle_plan(job: Job, runner: StepRunner, progress: Progress) -> Settled:
     if options.plan == "auto" and progress.iteration:
         settled = Settled("as before" if isinstance(plan, XlaPlan) else None)
     elif options.plan == "auto" and isinstance(plan, GraphPlan):
-        choice = choose(
-            plan, length_of(options, plan.stream.current.length), lambda: job.interrupts.signal() is not None
-        )
+        # Each worker may have a `max_time` of its own.
+        steps, seconds = length_of(options, plan.stream.current.length)
+        length = Length(steps, min(map(float, job.coordinator.gather("the time limits", str(seconds)))))
+        choice = choose(plan, length, lambda: job.interrupts.signal() is not None)
         runner.training, settled = choice.plan, Settled(choice.why, choice.speed)
     elif isinstance(plan, FusedPlan) and job.strategy.num_replicas_in_sync > 1:
         settled = Settled("it runs as xla, since XLA cannot compile a loop over several devices")

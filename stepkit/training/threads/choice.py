@@ -1,6 +1,7 @@
 """The threads of a new run under `auto`: as an earlier contest found, by a new one, or half the cores."""
 
 import dataclasses
+import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,11 +39,12 @@ class _Finding:
 
 
 class ThreadChoice:
-    def __init__(self, recipe: Recipe, source: Path | None, *, can_restart: bool) -> None:
+    def __init__(self, recipe: Recipe, source: Path | None, *, can_restart: Callable[[], bool]) -> None:
         self._recipe, self._source, self._can_restart = recipe, source, can_restart
         self._memory: Remembered[_Finding] | None = None  # Only where there is something to choose.
         self._found = _Finding()
         self._how: str | None = None
+        self._is_cut_short: Callable[[], bool] = lambda: False
 
     def choose(self, is_cut_short: Callable[[], bool]) -> int | None:
         """Before TensorFlow starts, for a run on one machine that has no threads of its own yet."""
@@ -50,13 +52,15 @@ class ThreadChoice:
         is_on_cpu = not tf.config.get_visible_devices("GPU") or str(options.devices).lower().startswith("cpu")
         if options.plan != "auto" or not is_on_cpu or not devices.threads_are_open():
             return None
-        self._memory = Remembered(_Finding, identity_of(self._recipe))
+        self._memory, self._is_cut_short = Remembered(_Finding, identity_of(self._recipe)), is_cut_short
         known = self._memory.read()
         self._found = known or self._found
         if self._found.threads is not None:
             self._how = "by an earlier trial"
+        elif multiprocessing.current_process().daemon:  # As a pool's worker is. It may have no children.
+            self._memory = None
         elif self._is_afforded() or (known is None and self._source is None and self._looks_long()):
-            self._hold_contest(is_cut_short)
+            self._hold_contest()
         return self._found.threads
 
     def review(self, started: Start) -> Start:
@@ -67,13 +71,12 @@ class ThreadChoice:
         trace, pace = fingerprint(plan), pace_of(started)
         if self._found.trace not in (None, trace):
             self._found, self._how = _Finding(), "as for an earlier version of the step" if self._how else None
-        if opening.is_single_use(plan.stream.source):  # A child might use it up.
-            pace = None
         self._found = _Finding(pace or self._found.pace, self._found.threads, trace)
         if self._found.pace or self._found.threads:
             self._memory.write(self._found)
         if self._found.threads is None and self._is_afforded() and self._memory.read() == self._found:
-            if self._can_restart and self._how is None:
+            # A callback has already heard of this start.
+            if self._can_restart() and not (self._recipe.callbacks or self._is_cut_short()):
                 raise WorthARestart
             self._how = "the next new run of this step will try other numbers"
         return dataclasses.replace(started, why_these_threads=self._how)
@@ -87,18 +90,24 @@ class ThreadChoice:
         batches = options.steps_per_epoch or (None if callable(data) else opening.extent_unread(data)[0])
         return (planned_steps(options, batches or _GUESSED_EPOCH) or 0) >= _LOOKS_LONG
 
-    def _hold_contest(self, is_cut_short: Callable[[], bool]) -> None:
+    def _hold_contest(self) -> None:
         assert self._memory is not None
         logger.info("Timing the step in child processes, to choose its threads. That is done once on a machine.")
         try:
-            found = hold_contest(self._recipe, self._source, is_afforded=self._is_afforded(), is_cut_short=is_cut_short)
-        except (ChildFailed, StepkitError) as error:
+            found = hold_contest(
+                self._recipe, self._source, is_afforded=self._is_afforded(), is_cut_short=self._is_cut_short
+            )
+        except (ChildFailed, StepkitError, OSError) as error:
             # If the fault is the recipe's, the run meets it again and tells its line.
-            self._how = f"others cannot be tried: {str(error).splitlines()[0][:200].rstrip('.')}"
+            self._how = f"others cannot be tried: {_in_one_line(error)}"
             self._memory = None
             return
-        if is_cut_short():
+        if self._is_cut_short():
             self._memory = None
             return
         self._found, self._how = _Finding(*found), "by trial" if found.threads else None
         self._memory.write(self._found)
+
+
+def _in_one_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200].rstrip(".")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
@@ -50,7 +50,7 @@ def _parts_of(value: Any) -> list[Any]:
         return [value.batch_size, value.arrays]
     if dataclasses.is_dataclass(value):
         return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
-    return list(value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ())
+    return list(dict.values(value) if isinstance(value, dict) else value if isinstance(value, list | tuple) else ())
 
 
 def _referred_to(function: FunctionType) -> Iterator[Any]:
