@@ -21,7 +21,7 @@ SIGNATURES = {
         "(*, epochs=None, steps=None, steps_per_epoch=None, eval_steps=None, seed=0, run_dir=None, devices='auto', "
         "plan='auto', threads=None, precision=None, deterministic=False, batch_norm='synced', restore=None, "
         "init_from=None, save_every=None, log_every=None, keep=5, best=None, patience=None, max_time=None, "
-        "peer_timeout='5m', fresh=False, allow_changes=False, fused_kernels=True, prefetch=None)"
+        "peer_timeout='5m', fresh=False, allow_changes=False, fused_kernels=True, prefetch=None, watch=False, silence=None)"
     ),
     "OwnRows": "(batches, load)",
     "Recipe": "(step, data, config=None, eval_data=None, hooks=(), loggers=(), options=<factory>, callbacks=())",
@@ -61,7 +61,7 @@ FLAGS = {
     "train": (
         "config epochs steps steps-per-epoch eval-steps seed run-dir devices plan threads precision deterministic "
         "batch-norm restore init-from save-every log-every keep best patience max-time peer-timeout fresh "
-        "allow-changes fused-kernels prefetch"
+        "allow-changes fused-kernels prefetch watch silence"
     ),
     "check": "json",
     "bench": "plan devices precision threads batch-size rounds seconds json profile",

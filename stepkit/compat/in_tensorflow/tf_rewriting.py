@@ -76,6 +76,12 @@ def _redirect(op: tf.Operation, better: tf.Tensor, undo: ExitStack) -> None:
         undo.callback(_set_control_inputs, follower, before)
 
 
+def graphs_of(op: tf.Operation) -> dict[str, Any]:
+    """Of its branches, its loop or the function that it calls, by the name of the attribute."""
+    has_some = op.type.endswith(("If", "While", "PartitionedCall"))
+    return {attr: op.graph._get_function(name).graph for attr, name in _functions_of(op)} if has_some else {}
+
+
 def uses_of(tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
     users = dict.fromkeys(tensor.consumers())
     return [(user, index) for user in users for index, each in enumerate(user.inputs) if each is tensor]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from stepkit.compat.in_tensorflow import tf_rewriting
 from stepkit.data.batches import components
-from stepkit.plans.rewrites.stages import Stage, is_collective, stages_of
+from stepkit.plans.rewrites.stages import Stage, is_collective, ops_of, stages_of
 
 _LEAST_OPS = 8  # Fewer are not worth a compiler's time.
 
@@ -21,8 +21,7 @@ class PerDevice:
     def __init__(self, function: Any, strategy: tf.distribute.Strategy) -> None:
         self._function = function
         self._replicas = strategy.num_replicas_in_sync
-        captures = zip(function.inputs[::-1], function.captured_inputs[::-1], strict=False)
-        self._captured = {inner.ref(): outer for inner, outer in captures}
+        self._captured = {inner.ref(): outer for outer, inner in function.graph.captures}
         stages = stages_of(function, list(strategy.extended.worker_devices))
         self._stages = [(stage, self._compiled(stage)) for stage in stages]
 
@@ -31,8 +30,9 @@ class PerDevice:
         return self(batch, alone=True)
 
     def __call__(self, batch: Any, *, alone: bool = False) -> tf.Tensor:
-        arguments = zip(self._function.inputs, components(batch), strict=False)
-        values = self._captured | {inner.ref(): outer for inner, outer in arguments}
+        # The keys of collective ops are captured anew for each call.
+        arguments = [*components(batch), *self._function.captured_inputs]
+        values = dict(zip((each.ref() for each in self._function.inputs), arguments, strict=True))
         copies: dict[tf.Operation, tf.Operation] = {}
         for stage, compiled in self._stages:
             if compiled is not None:
@@ -40,12 +40,31 @@ class PerDevice:
                 continue
             for op in stage.ops:
                 with tf.device(op.device):
-                    if alone and is_collective(op) and op.type != "CollectiveAssignGroupV2":
-                        times = self._replicas if "Gather" in op.type else 1
-                        values[op.outputs[0].ref()] = _repeated(_value_of(op.inputs[0], values), times)
-                    else:
-                        _repeat(op, values, copies)
+                    (self._repeat_alone if alone else _repeat)(op, values, copies)
         return _value_of(self._function.outputs[0], values)
+
+    def _repeat_alone(self, op: tf.Operation, values: Values, copies: dict[tf.Operation, tf.Operation]) -> None:
+        """As if every replica had this one's values."""
+        if not is_collective(op) or op.type == "CollectiveAssignGroupV2":
+            return _repeat(op, values, copies)
+        given, graphs = [_value_of(each, values) for each in op.inputs], tf_rewriting.graphs_of(op)
+        if op.type.endswith("If"):
+            branches = (
+                functools.partial(self._run_alone, graphs[f"{each}_branch"], given[1:]) for each in ("then", "else")
+            )
+            results = tf.nest.flatten(tf.cond(given[0], *branches))
+        elif graphs:
+            results = self._run_alone(graphs["f"], given)
+        else:
+            results = [tf.concat([given[0]] * self._replicas, 0) if "Gather" in op.type else given[0]]
+        return values.update(zip((each.ref() for each in op.outputs), results, strict=True))
+
+    def _run_alone(self, graph: Any, given: list[tf.Tensor]) -> list[tf.Tensor]:
+        values, copies = dict(zip((each.ref() for each in graph.inputs), given, strict=True)), dict[Any, Any]()
+        for op in ops_of(graph):
+            with tf.device(op.device):
+                self._repeat_alone(op, values, copies)
+        return [_value_of(each, values) for each in graph.outputs]
 
     def _compiled(self, stage: Stage) -> Callable[[Values], None] | None:
         if stage.device is None or len(stage.ops) < _LEAST_OPS:
@@ -82,7 +101,3 @@ def _repeat(op: tf.Operation, values: Values, copies: dict[tf.Operation, tf.Oper
 
 def _value_of(tensor: tf.Tensor, values: Values) -> tf.Tensor:
     return tf_rewriting.copy_of(tensor.op, []).outputs[0] if tensor.op.type == "Const" else values[tensor.ref()]
-
-
-def _repeated(tensor: tf.Tensor, times: int) -> tf.Tensor:
-    return tensor if times == 1 else tf.concat([tensor] * times, 0)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from stepkit.compat.in_tensorflow import tf_rewriting
 from stepkit.step.state.inventory import replica_parts
 
 _SHAPED_BY_VALUES = ("Unique", "UniqueV2", "Where")
@@ -22,8 +23,7 @@ class Stage(NamedTuple):
 
 def stages_of(function: Any, devices: list[str]) -> list[Stage]:
     """In an order in which they can run. Constants are in none, so that each stage can have its own."""
-    given = {each.op for each in function.inputs}
-    ops = [op for op in _in_order(function.graph) if op not in given and op.type != "Const"]
+    ops = ops_of(function.graph)
     homes = dict(_homes(function, ops, set(map(device_name, devices))))
     depths = {op: 0 if homes[op] else -1 for op in ops}  # From the end: even if compiled, and odd if not.
     for op in reversed(ops):
@@ -43,11 +43,16 @@ def device_name(name: str) -> str:
 
 
 def is_collective(op: tf.Operation) -> bool:
-    return op.type.startswith(("Collective", "Nccl"))
+    """Or holds one, as the branches do that gather a sparse gradient. A loop cannot."""
+    inner = (each for graph in tf_rewriting.graphs_of(op).values() for each in graph.get_operations())
+    return op.type.startswith(("Collective", "Nccl")) or any(map(is_collective, inner))
 
 
-def _in_order(graph: tf.Graph) -> list[tf.Operation]:
-    return list(graphlib.TopologicalSorter({op: _needs(op) for op in graph.get_operations()}).static_order())
+def ops_of(graph: Any) -> list[tf.Operation]:
+    """Each after those that it needs, without the graph's arguments and constants."""
+    given = {each.op for each in graph.inputs}
+    ordered = graphlib.TopologicalSorter({op: _needs(op) for op in graph.get_operations()}).static_order()
+    return [op for op in ordered if op not in given and op.type != "Const"]
 
 
 def _needs(op: tf.Operation) -> list[tf.Operation]:
@@ -57,8 +62,8 @@ def _needs(op: tf.Operation) -> list[tf.Operation]:
 def _homes(function: Any, ops: list[tf.Operation], devices: set[str]) -> Iterator[tuple[tf.Operation, str | None]]:
     """The device that compiles each. It takes no other resources than its own variables."""
     places = {id(part.handle): part.device for each in function.variables for part in replica_parts(each)}
-    captures = zip(function.inputs[::-1], function.captured_inputs[::-1], strict=False)
-    held = {inner.ref(): device_name(places[id(outer)]) for inner, outer in captures if id(outer) in places}
+    captures = function.graph.captures
+    held = {inner.ref(): device_name(places[id(outer)]) for outer, inner in captures if id(outer) in places}
     varying: set[Any] = set()  # XLA would compile a stage anew for each shape of these, or each size that they hold.
     for op in ops:
         device = device_name(op.device)
