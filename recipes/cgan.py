@@ -1,6 +1,6 @@
 """A GAN that draws the class that is asked for. Adaptive augmentation lets it learn from few images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -17,11 +17,13 @@ class Config:
     channels: int = 1  # 1 for grey, 3 for colour.
     batch_size: int = 32  # Images per step, over all devices.
     classes: int = 10  # As many as the data has.
-    label: int | None = None  # The class of the samples, from 0. Default: all. Training learns all either way.
+    # The class of the samples, from 0. Default: all. Training learns all either way.
+    label: int | None = field(default=None, metadata={"reaches_step": True})
     latent_dim: int = 64  # Length of the noise vector.
     lr: float = 1e-3  # Learning rate of both networks.
     augment: bool = True  # Whether the discriminator's images are changed more, the more it overfits.
-    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 
 def make_models(config: Config) -> tuple[keras.Model, keras.Model]:

@@ -1,6 +1,6 @@
 """A CycleGAN between two sets of images that are not paired: by default, photographs and outline drawings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -19,7 +19,8 @@ class Config:
     other: str | None = None  # The second set. Default: outlines of the images that training leaves out of the first.
     lr: float = 1e-3  # Learning rate of all four networks.
     cycle: float = 10.0  # Weight of the loss after a round trip.
-    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 
 def make_translator(config: Config) -> keras.Model:

@@ -1,7 +1,7 @@
 """A diffusion model, in the form of flow matching: a small U-Net learns the way from noise to an image."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -20,7 +20,8 @@ class Config:
     width: int = 24  # Channels of the first level.
     lr: float = 3e-3  # Learning rate.
     sampling_steps: int = 20  # From noise to an image.
-    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 
 def make_unet(config: Config) -> keras.Model:

@@ -1,6 +1,6 @@
 """A DCGAN that learns to draw clothes, or whatever --data holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -18,7 +18,8 @@ class Config:
     batch_size: int = 64  # Images per step, over all devices.
     latent_dim: int = 64  # Length of the noise vector.
     lr: float = 1e-3  # Learning rate of both networks.
-    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 
 def make_generator(config: Config) -> keras.Model:

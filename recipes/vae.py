@@ -1,6 +1,6 @@
 """A variational autoencoder. Its inputs are its targets, and `minimize` adds the losses of its layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -19,7 +19,8 @@ class Config:
     latent_dim: int = 16  # Length of the code.
     lr: float = 2e-3  # Learning rate.
     decay: float = 1e-3  # Weight of an L2 penalty on the decoder.
-    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 
 def divergence(mean: tf.Tensor, log_variance: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,6 @@
 """A Wasserstein GAN with a gradient penalty: five critic steps, each on its own batch, to one generator step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -20,7 +20,8 @@ class Config:
     lr: float = 2e-3  # Learning rate of both networks.
     critic_steps: int = 5  # For each step of the generator.
     penalty: float = 10.0  # Weight of the gradient penalty.
-    fid: str | None = None  # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 
 def make_generator(config: Config) -> keras.Model:

@@ -62,6 +62,21 @@ class OwnTape:
         self.optimizers["sgd"].apply(tape.gradient(loss, net.trainable_variables), net.trainable_variables)
 
 
+def counting_in_python(first):
+    class Counting(Sound):
+        def set_up(self):
+            self.n, self.rare = first, keras.optimizers.SGD(0.01)
+
+        def train(self, batch):
+            logs = self.update(batch)
+            if self.n % 2 == 0:
+                self.update(batch, self.rare)
+            self.n += 1
+            return logs
+
+    return Counting
+
+
 def step_with(**members):
     return type("Step", (Sound,), members)
 

@@ -71,7 +71,8 @@ def examine(setting: Setting, scratch: Path) -> Iterator[Examination]:
         found.fingerprints = _fingerprints(subject)
         found.findings += retracing.in_the_data(subject.data)
         if subject.eval_data is not None:
-            found.findings += evaluation.seen_examples(subject.data, subject.eval_data)
+            run = found.unbroken.folder if found.unbroken else None
+            found.findings += evaluation.seen_examples(subject.data, subject.eval_data, run)
         yield found.now("looking at the step on one device")
         with _warnings_into(found, of_a_run=False):  # A later stage may have its own mistakes.
             epochs = _on_one_device(found, subject, resume.changes_in(found.unbroken) if found.unbroken else set())

@@ -91,16 +91,18 @@ def _fields_of(imported: Callable[[], Recipe]) -> list[str]:
 
 
 @contextmanager
-def opened(asked: RunFlags, step_flags: Sequence[str] = ()) -> Iterator["Loaded"]:
-    """The step is built with the config's `step_flags`. Whatever is said meanwhile goes to stderr."""
+def opened(asked: RunFlags, flags: Sequence[str] = (), *, only_marked: bool = False) -> Iterator["Loaded"]:
+    """The step is built with the config's `flags`, or the marked among them. What is said meanwhile goes to stderr."""
     options = Options(devices=getattr(asked, "devices", "cpu"))
     import_tensorflow()
     from stepkit.distribute import devices
     from stepkit.inference.load import load_with_recipe
+    from stepkit.inference.step_fields import with_marked_fields
     from stepkit.report.reporter import reporting
 
     def reconfigure(config: Any) -> Any:
-        return _with_flags(config, step_flags) if step_flags else config
+        changed = _with_flags(config, flags) if flags else config
+        return with_marked_fields(config, changed) if only_marked else changed
 
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
         with devices.start(options.devices, threads=None).scope():
@@ -112,8 +114,10 @@ def data_of(loaded: "Loaded", part: str, flags: Sequence[str], *, needs_labels: 
     """The recipe's data under those flags, and the names of its files if it is a folder of images."""
     from stepkit.compat.global_rng import set_random_seed
     from stepkit.inference.recipe_data import recipe_data
+    from stepkit.inference.step_fields import warn_of_idle_fields
 
     config = config_with(loaded, flags)
+    warn_of_idle_fields(loaded.recipe, loaded.config, config)
     set_random_seed(loaded.seed)
     return recipe_data(loaded.recipe, part, config, needs_labels=needs_labels)
 

@@ -22,12 +22,19 @@ from stepkit.driver.stepper import Stepper
 from stepkit.optimize.learning_rates import optimizer_values
 from stepkit.report.grids import grids_of
 from stepkit.store.best import Best
+from stepkit.store.captions import Spans
 from stepkit.store.history import append_history
 
 
 class Loop:
     def __init__(
-        self, job: Job, runner: StepRunner, progress: Progress, history: list[Row], startup_state: dict[str, Any]
+        self,
+        job: Job,
+        runner: StepRunner,
+        progress: Progress,
+        history: list[Row],
+        startup_state: dict[str, Any],
+        captions: Spans,
     ) -> None:
         self.job = job
         self.runner = runner
@@ -38,7 +45,8 @@ class Loop:
         self._witness = Witness(job, runner, startup_state)
         self._stepper = Stepper(job, runner, progress, self.checkpointer, self.progress_logger, self._witness)
         self._evaluation = None if runner.evaluation is None else Evaluation(job, runner.evaluation)
-        self._best = None if job.options.best is None else Best(job.options.best, job.options.patience, history)
+        best = job.options.best
+        self._best = None if best is None else Best(best, job.options.patience, history, captions)
 
     def run(self) -> Request | None:
         """From the first epoch that is left, which has been started. Gives what cut the run short, if anything."""

@@ -124,7 +124,7 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
     kept_through = progress.iteration - (progress.epoch_is_trained or lacks_its_ending)
     job.reporter.begin_records(job.storage.folder if job.storage else None, kept_through)
     job.reporter.show_earlier(history, kept_through)
-    loop = Loop(job, started.runner, progress, history, started.startup_state)
+    loop = Loop(job, started.runner, progress, history, started.startup_state, started.metadata["captions"])
     loop.progress_logger.summary(started.metadata, started.settled.why, started.why_these_threads, job.address)
     for sentence in started.restored:
         logger.info(sentence)

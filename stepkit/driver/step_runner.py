@@ -1,7 +1,7 @@
 """A built step with its plans. The driver calls the user's code through it, and so keeps the traces true."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,6 +64,7 @@ class StepRunner:
         self.rebuilt_in: list[int] = []  # The epochs whose start_epoch made or replaced a part of the step.
         self.set_by_hooks: dict[str, bool] = {}  # The `trainable` flags that hooks have changed, as they are now.
         self.stateful = {STEP: record.step} if is_stateful(record.step) else {}
+        self.builds_evaluation: Callable[[], bool] = lambda: True  # It is asked once training is built.
         self._seed = setup.seed
         self._is_saved = setup.is_saved
         self._strategy = setup.strategy
@@ -136,7 +137,8 @@ class StepRunner:
     def build(self, *, thoroughly: bool = False) -> None:
         for plan in self.plans:
             # An evaluation's first batch would be drawn an epoch early.
-            if plan is self.training or plan.specs.known or not plan.stream.reads_the_model:
+            has_a_batch = plan.specs.known or not plan.stream.reads_the_model
+            if plan is self.training or (has_a_batch and self.builds_evaluation()):
                 plan.build(thoroughly=thoroughly)
         self.health.admit_new()
 

@@ -8,6 +8,7 @@ from stepkit.driver.job import Job
 from stepkit.driver.step_runner import StepRunner
 from stepkit.plans.compiled import XlaPlan
 from stepkit.plans.understudy import Understudy
+from stepkit.step.state.inventory import snapshot_of
 
 _FIRST_STEPS = 20  # Under XLA all of these are measured,
 _LEAST_STRIDE, _SAMPLES_AN_EPOCH = 64, 8  # and then a sample.
@@ -53,7 +54,8 @@ class _EachStep(Watch):
         plan.forget()
         if plan.name != "eager":
             done, plan.done = plan.done, 0  # What Python draws in a trace must be what it drew in the first.
-            plan.build()
+            with plan.task.counters.repeating(plan.task.counters):
+                plan.build()
             plan.done = done
 
 
@@ -73,7 +75,9 @@ class _Sampled(_EachStep):
         if plan.is_cold:
             self._understudy.forget()
         if self._next_after(plan.done) == plan.done + 1:
-            batch, undo = plan.stream.upcoming().peek(), plan.first_trace().snapshot()
+            batch, inventory = plan.stream.upcoming().peek(), plan.task.setup.inventory
+            variables = [*inventory.distinct_variables(), *plan.first_trace().variables.values()]
+            undo = snapshot_of(variables, inventory.tables.values())  # In memory, since it is taken so often.
             try:
                 self._understudy.run(batch, plan.done)
             finally:

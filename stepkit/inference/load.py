@@ -25,6 +25,7 @@ from stepkit.inference.other_code import (
     stored_recipe,
     warn_of_unsaved,
 )
+from stepkit.metrics.extractors import loading_on_first_use
 from stepkit.plans.task import Setup
 from stepkit.step.state.averaging import assign_averages
 from stepkit.step.state.inventory import Inventory
@@ -100,7 +101,7 @@ def load_with_recipe(
     where, checkpoint = _choose(place_of(run), which)
     progress, settings = from_saved(Progress, checkpoint.progress), from_saved(BuildSettings, checkpoint.progress)
     run_dir, is_new_code = run_holding(where), recipe is not None
-    with computing_with(settings.precision):
+    with computing_with(settings.precision), loading_on_first_use():
         recipe = stored_recipe(run_dir, settings.recipe_sha256, run) if recipe is None else given_recipe(recipe)
         recipe = dataclasses.replace(recipe, config=with_recorded(recipe.config, settings.config))
         config = reconfigure(recipe.config)
@@ -119,10 +120,17 @@ def _restore(runner: StepRunner, checkpoint: Checkpoint, where: str, *, may_diff
     everything = parse_selection("all")
     restore = Restore(checkpoint, inventory, everything, where=where, continues_run=True, needs_same_parts=not added)
     epoch = max(1, progress.epochs + (progress.epoch_steps > 0))
+    runner.builds_evaluation = lambda: _lacks_some_of(checkpoint, inventory)  # It may need an extractor.
     build_and_restore(runner, restore, python_side_in(checkpoint), epoch, epoch_has_begun=True)
     if may_differ:
         check_same_parts(inventory.owners & checkpoint.owners, checkpoint.owners, where)
         warn_of_unsaved(inventory, checkpoint, added, where)
+
+
+def _lacks_some_of(checkpoint: Checkpoint, inventory: Inventory) -> bool:
+    values = {key for key in checkpoint.values if key.owner.kind != "optimizers"}
+    parts = values | checkpoint.tables.keys()
+    return not (checkpoint.owners <= inventory.owners and parts <= inventory.parts().keys())
 
 
 def _choose(path: Place, which: str) -> tuple[Place, Checkpoint]:

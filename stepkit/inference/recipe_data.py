@@ -16,7 +16,11 @@ from stepkit.data.sources.own_rows import OwnRows
 
 
 def recipe_data(recipe: Recipe, part: str, config: Any, *, needs_labels: bool) -> tuple[Any, list[str]]:
-    """The recipe's `data` or `eval_data` under `config`, and the names of its files if it is a folder of images."""
+    """The recipe's `data` or `eval_data` under `config`, and the names of its files if it is a folder of images.
+
+    Unless it `needs_labels`, `data` stands in where there is no `eval_data`.
+    """
+    part = "data" if recipe.eval_data is None and not needs_labels else part
 
     def make(config: Any) -> Any:
         return make_part(dataclasses.replace(recipe, config=config), part)

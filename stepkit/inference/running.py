@@ -19,6 +19,7 @@ from stepkit.data.sources.own_rows import OwnRows
 from stepkit.data.stream import Stream
 from stepkit.distribute.replicas import local_replicas
 from stepkit.inference.keeping import traces_of
+from stepkit.inference.outer_generators import warning_of_outer_generators
 from stepkit.inference.seeds import check_seed
 from stepkit.plans.eager import EagerPlan
 from stepkit.plans.kept import KeptPlan, Traces
@@ -84,7 +85,10 @@ def predict(step: Any, data: Any, steps: int | None = None, *, seed: int | None 
         >>> stepkit.predict(step, stepkit.Arrays(np.ones((5, 1), "float32"), batch_size=2)).shape
         (5, 1)
     """
-    with _running(step, "predict", in_order(data), steps, seed) as (traces, stream):
+    with (
+        _running(step, "predict", in_order(data), steps, seed) as (traces, stream),
+        nullcontext() if seed is None else warning_of_outer_generators(step, traces.task.title),
+    ):
         return predictions(traces, stream, steps, eagerly=origin_of(step).is_eager)
 
 

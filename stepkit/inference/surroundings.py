@@ -7,12 +7,13 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from stepkit.base.code_objects import names_in
 from stepkit.step.state.walk import is_users, walk
 
 Named = Iterator[tuple[str, Any]]
@@ -70,7 +71,7 @@ def _named_by(function: FunctionType) -> Named:
             yield "wrapped", wrapped
         return
     yield "its code", (function.__code__, function.__defaults__, function.__kwdefaults__)
-    names = list(_names_in(function.__code__))
+    names = names_in(function.__code__)
     yield from _looked_up(names, function.__globals__, "", set())
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
@@ -84,13 +85,6 @@ def _looked_up(names: list[str], scope: dict[str, Any], prefix: str, entered: se
             yield prefix + name, value
         elif id(value) not in entered and (file := vars(value).get("__file__")) and not _is_installed(file):
             yield from _looked_up(names, vars(value), f"{prefix}{name}.", entered | {id(value)})
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
 
 
 def _is_installed(file: str | None) -> bool:

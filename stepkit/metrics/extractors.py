@@ -2,8 +2,11 @@
 
 import functools
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -12,49 +15,81 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of
 from stepkit.compat.functions import inlined, unconverted
-from stepkit.metrics.networks import CHOICES, network_named
+from stepkit.metrics.networks import CHOICES, Network, network_named
 from stepkit.metrics.requiring import requiring
 from stepkit.step.state.fixed import reading_fixed_weights
 
 _RANGE = "The real images are not in [0, 1]. Give this extractor uint8, or scale both sets to [0, 1]."
 _LEEWAY = 0.25  # For the overshoot of a resize.
 
+_is_put_off = ContextVar("is_put_off", default=False)
+
 
 class Extractor:
     """Its network is held by a function, where no checkpoint, export or optimizer looks for weights."""
 
-    def __init__(self, name: str, network: Callable[[Any], Any], *, takes_pixels: bool) -> None:
+    def __init__(self, name: str, load: Callable[[], Network], *, takes_pixels: bool) -> None:
         self.name = name
         self._takes_pixels = takes_pixels
-        self._network = functools.partial(network, **({"training": False} if isinstance(network, keras.Layer) else {}))
+        self._load = functools.cache(load)
 
     @unconverted
     def __call__(self, samples: Any, *, is_real: bool = False) -> tf.Tensor:
         samples = _as_batch(samples)
         rows = tf.shape(samples)[0]
         samples = _with_a_row(_as_pixels(samples, is_real) if self._takes_pixels else samples)
+        network = self._load()
         with reading_fixed_weights():
-            features = self._run(samples)
+            features = self._run(network, samples)
         return tf.stop_gradient(_as_rows(features, tf.shape(samples)[0], self.name)[:rows])
 
-    def _run(self, samples: Any) -> Any:
+    def _run(self, network: Network, samples: Any) -> Any:
         if tf.executing_eagerly():
-            return self._network(samples)
+            return network(samples)
         try:
-            return inlined(self._network)(samples)
+            return inlined(network)(samples)
         except (NotImplementedError, AttributeError):  # It wants values, for NumPy or another framework.
-            return tf.py_function(lambda x: _in_float64(self._network(x), self.name), [samples], tf.float64)
+            return tf.py_function(lambda x: _in_float64(network(x), self.name), [samples], tf.float64)
 
 
 def extractor_for(given: Any) -> Extractor:
     if isinstance(given, Extractor):
         return given
     if isinstance(given, str | os.PathLike):
-        return Extractor(str(given), network_named(str(given)), takes_pixels=True)
+        return Extractor(str(given), _loader_of(str(given)), takes_pixels=True)
     if not callable(given) or isinstance(given, type):
         raise StepkitError(f"The extractor is {kind_of(given)}. Give a function, a model, or one of: {CHOICES}.")
-    name = getattr(given, "name", None) or getattr(given, "__name__", type(given).__name__)
-    return Extractor(str(name).strip("<>"), given, takes_pixels=False)
+    network = functools.partial(given, **({"training": False} if isinstance(given, keras.Layer) else {}))
+    return Extractor(_name_of(given), lambda: network, takes_pixels=False)
+
+
+@contextmanager
+def loading_on_first_use() -> Iterator[None]:
+    """For the extractors that are named meanwhile, as in a step that may only be sampled or exported."""
+    token = _is_put_off.set(True)
+    try:
+        yield
+    finally:
+        _is_put_off.reset(token)
+
+
+def _loader_of(name: str) -> Callable[[], Network]:
+    if not _is_put_off.get():
+        network = network_named(name)
+        return lambda: network
+
+    def load() -> Network:
+        with ThreadPoolExecutor(1) as thread:  # Outside the trace and the replica that may need it first.
+            return thread.submit(network_named, name).result()
+
+    return load
+
+
+def _name_of(given: Any) -> str:
+    """Without the number that Keras gives a model for those made before it, which a resume would not repeat."""
+    name = str(getattr(given, "name", None) or getattr(given, "__name__", type(given).__name__)).strip("<>")
+    stem = re.sub(r"_\d+$", "", name)
+    return stem if stem.replace("_", "") == type(given).__name__.lower() else name
 
 
 def _as_batch(samples: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Optimizers that the step holds, and never applies."""
+"""Optimizers that the step holds, and never applies, or applies by a count that a trace has frozen."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,12 +11,13 @@ from stepkit.base.silence import IDLE_OPTIMIZER
 from stepkit.compat.functions import shadowed, unconverted
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_keras.nested_optimizers import updating_optimizers, with_inner_optimizers
-from stepkit.mistakes.mentions import names_used_by
+from stepkit.mistakes.mentions import attributes_branched_on, names_used_by
 from stepkit.mistakes.mistake import Mistake
 from stepkit.optimize.updates import NAMED_OPTIMIZERS
 from stepkit.step.record import StepRecord
+from stepkit.step.state.counters import Counters
 from stepkit.step.state.inventory import Inventory, backing
-from stepkit.step.state.walk import walk
+from stepkit.step.state.walk import Path, walk
 
 _FIX = "Name it in the updates of minimize, or call its apply in the step, or remove it."
 _REACHING_ANY = {"optimizers", "getattr", "vars", "__dict__"}
@@ -31,36 +32,43 @@ class Applications:
         self._record = inventory.record
         self._later_code = later_code
         self._applied: dict[int, keras.Optimizer] = {}
-        self._counters: set[str] = set()  # The Python numbers that the step has changed as it ran.
+        self._counters = Counters(self._record.step)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = _numbers(self._record.step)
         with ExitStack() as stack:
+            stack.enter_context(self._counters.watching())
             for optimizer in {id(each): each for each in self._inventory.optimizers.values()}.values():
                 stack.enter_context(shadowed(optimizer, {"apply": self._noting(optimizer, optimizer.apply)}))
             yield
-        self._counters |= {name for name, now in _numbers(self._record.step).items() if before.get(name, now) != now}
 
     def mistakes(self, *, is_traced: bool, has_seen_all: bool) -> Iterator[Mistake]:
         """Unless it `has_seen_all` that this stage can do, only an optimizer that no code speaks of is sure to idle."""
-        counters = self._counters if is_traced else set()
+        counters = [path for path, first in self._counters.first_values.items() if is_traced and type(first) is int]
+        has_blamed = False
         may_change = not has_seen_all or self._record.start_epoch is not None or bool(self._later_code)
         for name, optimizer in optimizers_to_apply(self._record).items():
             family = with_inner_optimizers(optimizer)
             if any(id(each) in self._applied or each in NAMED_OPTIMIZERS for each in family):
                 continue
             if counters:
-                yield never_applied(
-                    name,
-                    f"{self._record.name} changes the Python attribute {listing(counters)} as it trains, but Python "
-                    "runs only while the step is traced, so a branch on that always goes one way. Branch with "
-                    "`if self.every(k):` in a stepkit.TrainStep, or count in a tf.Variable.",
-                )
+                has_blamed = True
+                yield never_applied(name, self._why_frozen(counters))
             elif not (
                 any(each.iterations.numpy() for each in family) or (may_change and self._is_mentioned(optimizer))
             ):
                 yield never_applied(name)
+        if counters and not has_blamed:  # The branch may go the way of the optimizer, in every step.
+            conditions = attributes_branched_on([self._record.step])
+            for path in (each for each in counters if each[-1] in conditions):
+                yield Mistake(IDLE_OPTIMIZER, ".".join(path), self._why_frozen([path]))
+
+    def _why_frozen(self, counters: list[Path]) -> str:
+        return (
+            f"{self._record.name} changes the Python attribute {listing(map('.'.join, counters))} as it trains, but "
+            "Python runs only while the step is traced, so a branch on that always goes one way. Branch with "
+            "`if self.every(k):` in a stepkit.TrainStep, or count in a tf.Variable."
+        )
 
     def _noting(self, optimizer: keras.Optimizer, apply: Callable[..., Any]) -> Callable[..., Any]:
         @unconverted
@@ -97,9 +105,3 @@ def optimizers_to_apply(record: StepRecord) -> dict[str, keras.Optimizer]:
 
 def _is_open(value: Any) -> bool:
     return not isinstance(value, keras.Layer)
-
-
-def _numbers(step: Any) -> dict[str, Any]:
-    """Keras's own objects set some as they are built."""
-    found = walk(step, lambda each: not isinstance(each, keras.Layer | keras.Optimizer | keras.Metric))
-    return {".".join(path): value for path, value in found if type(value) is int}

@@ -30,7 +30,10 @@ class Lineage:
         """What comes from outside, such as the batch or the argument of an inner graph, may hold examples."""
         if (origin := self._origins.get(tensor)) is None:
             is_argument = tf.is_symbolic_tensor(tensor) and tensor.op.type == "Placeholder"
-            origin = Origin(object() if is_argument or _looks_like_labels(tensor) else None)
+            if is_argument and (outer := _captured_as(tensor)) is not None:
+                origin = self.of(outer)
+            else:
+                origin = Origin(object() if is_argument or _looks_like_labels(tensor) else None)
             self._origins.put(tensor, origin)
         return origin
 
@@ -72,6 +75,11 @@ def is_row(shape: Dims | None) -> bool:
 
 def is_column(shape: Dims | None) -> bool:
     return shape is not None and shape[1:] == (1,)
+
+
+def _captured_as(placeholder: Any) -> Any:
+    """A graph takes a long constant as an argument, and so too what it uses of the graph around it."""
+    return next((outer for outer, inner in getattr(placeholder.graph, "captures", ()) if inner is placeholder), None)
 
 
 def _is_vector(shape: Dims | None) -> bool:

@@ -1,31 +1,50 @@
 """The names that the user's code speaks of, in branches that have not run too."""
 
+import dis
 import functools
 import inspect
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from stepkit.base.code_objects import codes_in
 from stepkit.step.state.walk import is_users
 
 _SETTING_UP = ("__init__", "compile")
+_ENDING_AN_EXPRESSION = ("STORE", "CALL", "POP", "RETURN")
 
 
 def names_used_by(values: Iterable[Any]) -> set[str]:
     """Each is a function or an object with methods. What they only set up in `__init__` or `compile` is left out."""
-    names: set[str] = set()
+    return {name for code in _codes_of(values) for name in _words_of(code)}
+
+
+def attributes_branched_on(values: Iterable[Any]) -> set[str]:
+    """Those that the condition of an `if` reads itself, not through a call."""
+    found: set[str] = set()
+    for code in _codes_of(values):
+        read: set[str] = set()
+        for each in dis.get_instructions(code):
+            if each.opname == "LOAD_ATTR":
+                read.add(each.argval)
+            elif "JUMP" in each.opname and "_IF_" in each.opname and not each.opname.endswith("NONE"):
+                found |= read
+            if each.opname.startswith(_ENDING_AN_EXPRESSION):
+                read = set()
+    return found
+
+
+def _codes_of(values: Iterable[Any]) -> Iterator[types.CodeType]:
     seen: set[types.CodeType] = set()
     waiting = [function for value in values for function in _functions_of(value)]
     while waiting:
         function = waiting.pop()
         if function.__code__ not in seen:
             seen.add(function.__code__)
-            is_set_up = function.__name__ in _SETTING_UP
-            own = {name for code in list(_codes_in(function.__code__))[is_set_up:] for name in _names_in(code)}
-            names |= own
-            called = (function.__globals__.get(name) for name in own)
+            own = list(codes_in(function.__code__))[function.__name__ in _SETTING_UP :]
+            yield from own
+            called = (function.__globals__.get(name) for code in own for name in _words_of(code))
             waiting += (each for one in called for each in _functions_of(one) if each.__module__ == function.__module__)
-    return names
 
 
 def _functions_of(value: Any) -> Iterator[types.FunctionType]:
@@ -38,11 +57,5 @@ def _functions_of(value: Any) -> Iterator[types.FunctionType]:
             yield inner
 
 
-def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """It first, then the functions that it defines."""
-    yield code
-    yield from (inner for each in code.co_consts if isinstance(each, types.CodeType) for inner in _codes_in(each))
-
-
-def _names_in(code: types.CodeType) -> list[str]:
+def _words_of(code: types.CodeType) -> list[str]:
     return [*code.co_names, *code.co_freevars, *(each for each in code.co_consts if isinstance(each, str))]

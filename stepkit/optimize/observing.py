@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_tensorflow.tf_runtime import unmirrored_variable
 from stepkit.optimize.gradients import Gradients
 from stepkit.optimize.loss_scale import scales_by_itself
 from stepkit.step.state.inventory import Inventory, backing, replica_parts
@@ -78,9 +79,10 @@ class Scratch:
     """Where an observer keeps what it has seen. Unlike a tensor, that gets out of a branch or a loop of the step."""
 
     def __init__(self, shape: Any, dtype: tf.DType) -> None:
-        with tf.init_scope():
-            self._whole = tf.Variable(tf.zeros(shape, dtype), trainable=False, name=_SCRATCH)
-        self.variable = replica_parts(self._whole)[0]
+        # Made behind the back of tf.function, which would trace the step once more for a new variable.
+        devices = tf.distribute.get_strategy().extended.worker_devices if tf.distribute.has_strategy() else ()
+        with tf.init_scope(), tf.device(devices[0]) if devices else nullcontext():
+            self.variable = unmirrored_variable(tf.zeros(shape, dtype), dtype, _SCRATCH)
 
 
 def is_scratch(variable: tf.Variable) -> bool:

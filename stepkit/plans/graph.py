@@ -119,7 +119,9 @@ class GraphPlan(Plan):
     def _traced_for(self, spec: Any) -> TracedStep:
         index = self.specs.index_for(spec)
         if index not in self._traced:
-            with self.task.lookout.tracing():
+            if not self._traced:
+                self.task.counters.start_anew()
+            with self.task.lookout.tracing(), self.task.counters.watching():
                 self._traced[index] = self._trace(self.specs.known[index])
             audit(self.task, self._traced[index])
         return self._traced[index]

@@ -28,6 +28,7 @@ from stepkit.optimize.recomputation import recomputing_alike
 from stepkit.plans.variants import Answer
 from stepkit.step.logs.sums import Slot, Sums, parts_of
 from stepkit.step.randomness import Seeder
+from stepkit.step.state.counters import Counters
 from stepkit.step.state.inventory import Inventory
 from stepkit.step.train_step import answering_every, refuse_every
 
@@ -57,6 +58,7 @@ class Task:
         self.record = setup.inventory.record
         self.title = f"{self.record.name}.{name}"
         self.lookout = setup.lookout if self.is_training and setup.lookout else Lookout(setup.inventory)
+        self.counters = Counters(self.record.step)  # Of the traces that are in use.
         self.sums = Sums()
         self.metrics = self.record.open_metrics()
         self.gets_own_rows = False  # Its batches are not global ones, but this worker's part of them.
@@ -77,6 +79,8 @@ class Task:
     def run(self, batch: Any, answer_every: Answer) -> tuple[list[int], tf.Tensor]:
         """One step on a global batch. Gives rows of the sums, and the (sum, weight) to add to each."""
         slots: list[Slot] = []
+        if not tf.executing_eagerly():
+            self.counters.before_a_trace(answer_every)
 
         def pairs_of(logs: Any, share: Any) -> tf.Tensor:
             parts = parts_of(self._checked(logs), row_count(share))

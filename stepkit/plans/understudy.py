@@ -16,6 +16,7 @@ class Understudy:
         setup = dataclasses.replace(plan.task.setup, is_saved=False)
         self.task = Task(setup, "train", plan.task.record.train)
         self.task.observer = observer
+        self._counters = plan.task.counters
         kind = XlaPlan if isinstance(plan, XlaPlan) else type(plan)  # XLA draws other numbers than the rest.
         self._plan = kind(self.task, self._stream_of(None))
         self.task.gets_own_rows = plan.task.gets_own_rows
@@ -25,7 +26,8 @@ class Understudy:
     def run(self, batch: Any, done: int) -> None:
         """The step that follows `done` steps. The caller undoes it."""
         self._plan.stream, self._plan.done = self._stream_of(batch), done
-        self._plan.advance(1)
+        with self.task.counters.repeating(self._counters):
+            self._plan.advance(1)
 
     def forget(self) -> None:
         self._plan.forget()

@@ -7,6 +7,7 @@ from typing import Any
 from stepkit.base.epoch import ROW_KEYS, Row
 from stepkit.base.errors import StepkitError, listing
 from stepkit.store.best import Best
+from stepkit.store.captions import Spans, caption_of
 from stepkit.store.commits import CHECKPOINTS, Commits
 from stepkit.store.history import stored_rows
 from stepkit.store.lock import is_in_use
@@ -27,14 +28,17 @@ def overview_of(path: Place) -> Overview:
     metadata, history = read_metadata(path), stored_rows(path)
     is_dead = metadata["status"] == "running" and not is_in_use(path)
     names = dict.fromkeys(name for row in history for name in row if name not in ROW_KEYS)
+    spans = metadata.get("captions", {})
+    rows = {name: _comparable_rows(name, history, spans) for name in names}
     return {
         "run": str(path),
         "status": "killed" if is_dead else metadata["status"],
         **{name: metadata.get(name) for name in _METADATA},
         "epochs": history[-1]["epoch"] if history else 0,
         "checkpoints": Commits(path / CHECKPOINTS).whole(),
-        "best": _best(metadata["options"].get("best"), history),
-        "metrics": {name: _extremes(name, history) for name in names},
+        "best": _best(metadata["options"].get("best"), history, spans),
+        "metrics": {name: _extremes(name, rows[name]) for name in names},
+        "captions": {name: text for name in names if (text := caption_of(spans, name, rows[name][-1]))},
         "history": [{name: value if math.isfinite(value) else None for name, value in row.items()} for row in history],
     }
 
@@ -59,14 +63,20 @@ def what_differs(overviews: list[Overview]) -> dict[str, list[Any]]:
     return {name: values for name, values in columns.items() if any(each != values[0] for each in values)}
 
 
-def _best(option: str | None, history: list[Row]) -> dict[str, Any] | None:
-    if option is None or (row := (best := Best(option, None, history)).row) is None:
+def _best(option: str | None, history: list[Row], spans: Spans) -> dict[str, Any] | None:
+    if option is None or (row := (best := Best(option, None, history, spans)).row) is None:
         return None
     return {"metric": best.name, "value": row[best.name], "epoch": row["epoch"], "iteration": row["iteration"]}
 
 
-def _extremes(name: str, history: list[Row]) -> dict[str, float | None]:
-    values = [row[name] for row in history if name in row]
+def _comparable_rows(name: str, history: list[Row], spans: Spans) -> list[Row]:
+    """Those that have the figure, since it was last measured in another way."""
+    rows = (row for row in history if name in row)
+    return [list(group) for _, group in itertools.groupby(rows, lambda row: caption_of(spans, name, row))][-1]
+
+
+def _extremes(name: str, rows: list[Row]) -> dict[str, float | None]:
+    values = [row[name] for row in rows]
     finite = list(filter(math.isfinite, values))
     last = values[-1] if math.isfinite(values[-1]) else None
     return {"last": last, "min": min(finite, default=None), "max": max(finite, default=None)}

@@ -77,6 +77,10 @@ class Seeder:
                 start = tf.gather(tf.constant(starts, tf.int64), replica)
                 state.assign(start + tf.constant(stride, tf.int64) * counter)
 
+    def positions(self) -> list[list[int]]:
+        """Of the first replica's generators. A draw moves one."""
+        return [replica_parts(state)[0].numpy().tolist() for state, _, _ in self._states()]
+
     @contextmanager
     def serving_unseeded_draws(self) -> Iterator[None]:
         """Makes `keras.random.*(seed=None)` and `tf.random.*` draw from generators that are reseeded like the rest."""

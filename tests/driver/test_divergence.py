@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from mistaken import step_with
 from steps import Half, Line, Plain, checkpoints, facts, fit, floats, line_with, mlp, points, stored_history
 
 import stepkit
@@ -294,3 +295,13 @@ def test_rows_of_every_kind_of_input(leaf, row):
 
     batch = (floats(np.nan, 1), {"text": np.array(["a"]), "none": None, "x": leaf()})
     assert culprit_in(batch, spoils) == ("batch[1]['x']", row, np.inf)
+
+
+@slow
+@pytest.mark.parametrize("options", [{"plan": "xla", "devices": "cpu:2"}, {"plan": "xla"}, {"plan": "graph"}], ids=str)
+def test_the_replay_through_looped_micro_batches(options):
+    x = points(48)
+    x[29, 1] = np.nan
+    with pytest.raises(stepkit.Diverged, match="holds nan in row 13") as caught:
+        fit(step_with(micro_batches=4), stepkit.Arrays((x, x[:, 0]), 16, shuffle=False), watch=True, **options)
+    assert caught.value.step == 2

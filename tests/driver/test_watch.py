@@ -1,9 +1,12 @@
 """`watch` logs what the optimizers do, and changes no bit."""
 
+import tempfile
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from mistaken import counting_in_python
 from steps import Half, Line, Plain, TinyGAN, assert_same_run, assert_same_state, fit, floats, mlp, points
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -153,3 +156,38 @@ def test_histograms_of_odd_arrays():
     assert list(histogram_of(floats(2, 2, -np.inf)).bucket) == [2]
     columns = histogram_of(np.tile(floats(0, 1), 2**17))
     assert columns.num == 2**18 and [columns.bucket[0], columns.bucket[-1]] == pytest.approx([2**17] * 2, rel=1e-3)
+
+
+def test_watch_under_xla_does_not_write_the_weights_to_disk_for_each_measured_step(monkeypatch):
+    class Wide(Line):
+        def __init__(self):
+            super().__init__()
+            self.w = tf.Variable(tf.zeros([2**17]))
+
+        def forward(self, x):
+            return {"loss": tf.reduce_mean(self.w) * x}
+
+    opened, original = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda *a, **k: opened.append(1) or original(*a, **k))
+    counts = []
+    for steps in (2, 20):
+        opened.clear()
+        fit(Wide, stepkit.Arrays(points(steps)[:, 0], 1), plan="xla", watch=True)
+        counts.append(len(opened))
+    assert counts[0] == counts[1] > 0  # For the rehearsals.
+
+
+@slow
+def test_watch_under_xla_on_two_replicas():
+    data = stepkit.Arrays(points(), 4)
+    with_it, without = (fit(TinyGAN, data, plan="xla", devices="cpu:2", watch=each) for each in (True, False))
+    assert_same_state(with_it.step, without.step)
+    assert with_it.history[0]["d_optimizer_update_ratio"] > 0
+
+
+@pytest.mark.parametrize("plan", ["graph", pytest.param("xla", marks=slow)])
+def test_it_changes_no_bit_of_a_step_that_counts_in_python(plan):
+    data = stepkit.Arrays((points(12), points(12)[:, 0]), 8)  # The short batch is traced later.
+    with_it, without = (fit(counting_in_python(1), data, plan=plan, watch=each).step for each in (True, False))
+    assert_same_state(with_it, without)
+    assert with_it.n == without.n

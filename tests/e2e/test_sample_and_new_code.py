@@ -68,11 +68,12 @@ def test_the_command_draws_what_its_flags_ask_for():
         "sample run --count 4 --seed 2 --label 3 --pixel-range -1 1",
         "predict run --options.seed 1 --out grid.png",
         "predict run --out usual.png",
+        "predict run --options.seed 0 --out seeded.png",
     )
     assert "Wrote 7 pictures to many (Step.samples, averaged weights)" in told and "has changed" not in told
     assert pngs("few") == pngs("many")[:4] and len({*pngs("many"), *pngs("samples")}) == 11
     assert [Image.open(f"{each}/000003.png").getpixel((0, 0)) for each in ("few", "samples")] == [3, 129]
-    assert Path("grid.png").read_bytes() != Path("usual.png").read_bytes()
+    assert Path("grid.png").read_bytes() != Path("usual.png").read_bytes() == Path("seeded.png").read_bytes()
     told = said(*(f"sample run {each}" for each in ("--width 2", "--lable 3", "--count 0", "--out r.py")), code=2)
     assert "width changed from 1 to 2" in told and "Did you mean '--label'" in told
 

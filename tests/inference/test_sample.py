@@ -264,3 +264,29 @@ def test_a_stored_run_takes_another_config(caplog):
         drawn(lable=3)
     drawn(refines=True)
     assert "--restore" not in str(refusal.value) and "holds nothing for refiner" in caplog.text
+
+
+NOISE = np.random.default_rng(0)
+
+
+def test_a_generator_that_the_seed_cannot_reach_is_told_of(caplog):
+    of_tensorflow = tf.random.Generator.from_seed(0)
+    for name, draw in {
+        "NOISE": lambda: NOISE.random((4, 2)),
+        "of_tensorflow": lambda: of_tensorflow.normal([4]),
+    }.items():
+        stepkit.sample(step_with(samples=lambda self, draw=draw: {"x": tf.reshape(draw(), [1, 2, -1])}), 2, seed=1)
+        assert f"the generator {name}, which the step does not hold" in caplog.text
+    caplog.clear()
+    stepkit.sample(step_with(samples=pictures, unused=lambda self: NOISE.random()), 2, seed=1)
+    assert "does not hold" not in caplog.text
+
+
+@pytest.mark.parametrize("method", ["samples", "predict"])
+def test_a_collapsed_generator_still_gives_its_samples(method, caplog):
+    saturated = {
+        "samples": lambda self: {"fake": tf.sigmoid(self.rng.normal([8, 4, 4, 1]) + 50)},
+        "predict": lambda self, batch: {"fake": tf.sigmoid(rows(self, batch)["rows"] + 50)},
+    }
+    assert len(stepkit.sample(step_with(**{method: saturated[method]}), 100)["fake"]) == 100
+    assert "collapsed" in caplog.text

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from mistaken import X, Y, mistakes_of, names, step_with
+from steps import points
 
 import stepkit
 from stepkit.compat.watching import watching_real_ops
@@ -106,3 +107,15 @@ def test_in_micro_batches_and_in_a_rare_variant(plan):
         return tf.square(scores - (y if self.every(3) else y[:, None]))
 
     assert names(mistakes_of(step_with(loss=loss, micro_batches=2), plan=plan, steps=3)) == ["broadcast"]
+
+
+def test_a_table_of_frequencies_as_long_as_the_batch_is_no_slip():
+    frequencies = tf.constant(np.geomspace(1, 100, 256), tf.float32)  # Over 128 entries: captured as a Placeholder.
+
+    def loss(self, scores, y):
+        time = self.rng.uniform([256, 1])
+        code = tf.concat([tf.sin(time * frequencies), tf.cos(time * frequencies)], 1)
+        return tf.square(scores[:, 0] - y) * tf.reduce_mean(tf.square(code), 1)
+
+    data = stepkit.Arrays((points(256), points(256)[:, 0]), 256)
+    assert names(mistakes_of(step_with(loss=loss), data, plan="graph")) == []

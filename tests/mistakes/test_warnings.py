@@ -6,8 +6,8 @@ import keras
 import pytest
 import tensorflow as tf
 from keras import layers
-from mistaken import OwnTape, Sound, X, Y, having, mistakes_of, names, noting_mistakes, step_with
-from steps import assert_same_run
+from mistaken import OwnTape, Sound, X, Y, counting_in_python, having, mistakes_of, names, noting_mistakes, step_with
+from steps import assert_same_run, mlp, points
 
 import stepkit
 
@@ -201,3 +201,36 @@ def test_watching_changes_no_bit_and_silence_is_no_change_of_a_run(plan, capsys)
 def test_a_wrong_name_is_refused(value, words):
     with pytest.raises(stepkit.StepkitError, match=f"{words}.*idle-optimizer"):
         stepkit.train(stepkit.Recipe(Sound, [X]), silence=value)
+
+
+def test_a_python_counter_that_applies_its_optimizer_in_every_step_is_told_of():
+    (mistake,) = mistakes_of(counting_in_python(0), plan="graph")
+    assert mistake[:2] == ("idle-optimizer", "n") and "self.every(k)" in str(mistake)
+
+    def only_counting(self, batch):
+        self.n += 1
+        return self.update(batch) if self.optimizer else {}
+
+    assert mistakes_of(step_with(set_up=having(n=int), train=only_counting), plan="graph") == []
+
+
+def test_a_lambda_callback_may_bring_an_optimizer_in():
+    class Staged(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.net, self.is_late = mlp(1), False
+            self.early, self.late = keras.optimizers.SGD(0.1), keras.optimizers.SGD(0.01)
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(self.net(x, training=True)))
+            weights = self.net.trainable_variables
+            (self.late if self.is_late else self.early).apply(tape.gradient(loss, weights), weights)
+            return {"loss": loss}
+
+    model = Staged()
+    model.compile()
+    switch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model, "is_late", True))
+    with noting_mistakes() as found:
+        stepkit.fit(model, points(8), batch_size=4, epochs=2, callbacks=[switch])
+    assert names(found) == []

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from stepkit.checking.findings import Finding, fault, some_of, warning
 from stepkit.checking.probe import Probe, changed_keys, values_of
 from stepkit.checking.survey import Survey
 from stepkit.plans.graph import GraphPlan
+from stepkit.report.overview import overview_of
 from stepkit.step.state.inventory import rolled_back
 
 _STRAY_SHARE = 0.01  # Many public data sets have a few duplicates across their splits.
@@ -28,16 +30,29 @@ def changed_state(probe: Probe, plan: GraphPlan, data: Survey) -> Iterator[Findi
         )
 
 
-def seen_examples(training: Survey, evaluation: Survey) -> Iterator[Finding]:
+def seen_examples(training: Survey, evaluation: Survey, run: Path | None) -> Iterator[Finding]:
     views = (view for view, hashes in evaluation.examples.items() if hashes and training.examples.get(view))
     overlaps = [_overlap(training, view, set(evaluation.examples[view])) for view in views]
     seen, total = max(overlaps, key=lambda each: each[0] / each[1], default=(0, 0))
-    if seen:
+    if seen and run is not None and _only_compares_sets(run):
+        yield warning(
+            "evaluation",
+            f"{seen:,} of {total:,} real samples are also in the training data, so the figure cannot show that a "
+            "generator copies those. Give the data a val or a test split.",
+        )
+    elif seen:
         yield (fault if seen >= _STRAY_SHARE * total else warning)(
             "evaluation",
             f"{seen:,} of {total:,} evaluation examples are also in the training data, so the evaluation flatters the "
             "step. Split the data once, before any shuffle: shuffle, then take and skip, splits anew in each pass.",
         )
+
+
+def _only_compares_sets(run: Path) -> bool:
+    """As FID does, for which the training set is a usual choice."""
+    overview = overview_of(run)
+    validated = {name for name in overview["metrics"] if name.startswith("val_")}
+    return bool(validated) and validated <= overview["captions"].keys()
 
 
 def _overlap(training: Survey, view: int | None, evaluated: set[int]) -> tuple[int, int]:

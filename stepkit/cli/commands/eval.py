@@ -25,7 +25,7 @@ class Flags(DataFlags):
 
 def main(arguments: Sequence[str]) -> int:
     asked, flags = parse_for_run(Flags, arguments, prog="stepkit eval")
-    with opened(asked) as loaded:
+    with opened(asked, flags, only_marked=True) as loaded:
         from stepkit.inference.running import evaluate
         from stepkit.step.logs.metrics import Captions
 
@@ -33,10 +33,13 @@ def main(arguments: Sequence[str]) -> int:
             raise StepkitError(f"The recipe of {asked.run} has no eval_data. For samples, use: stepkit sample")
         data, _ = data_of(loaded, "eval_data", flags, needs_labels=True)
         values = evaluate(loaded.step, data, loaded.eval_steps if asked.steps is None else asked.steps)
-        for caption in Captions(loaded.step, loaded.runner.record.members("metrics")).of(values):
+        captions = Captions(loaded.step, loaded.runner.record.members("metrics"))
+        for caption in captions.of(values):
             print(f"Measured {caption}.")
     if asked.json:
-        print(json.dumps({name: value if math.isfinite(value) else None for name, value in values.items()}))
+        figures = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        texts = {name: each for name, each in captions.texts.items() if name in values}
+        print(json.dumps(figures | ({"captions": texts} if texts else {})))
     else:
         print(f"step {loaded.iteration:,}  {text.joined(values)}")
     return exits.DONE

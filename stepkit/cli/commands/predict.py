@@ -35,22 +35,23 @@ class Flags(DataFlags):
 def main(arguments: Sequence[str]) -> int:
     asked, flags = parse_for_run(Flags, arguments, prog="stepkit predict")
     check_seed(asked.seed)
-    with opened(asked) as loaded:
+    with opened(asked, flags, only_marked=True) as loaded:
+        seed = None if asked.seed == loaded.seed else asked.seed
         record = loaded.runner.record
         if record.method("predict") is not None or record.samples is None:
-            written = [_write_predictions(loaded, asked, flags)]
+            written = [_write_predictions(loaded, asked, flags, seed)]
         elif flags:
             raise StepkitError(
                 f"{record.name} only has samples, which take no data. Leave out {flags[0]}, or use: stepkit sample"
             )
         else:
-            written = list(_write_pictures(loaded, asked.out or "samples", asked.seed))
+            written = list(_write_pictures(loaded, asked.out or "samples", seed))
     for path in written:
         print(f"Wrote {path}")
     return exits.DONE
 
 
-def _write_predictions(loaded: "Loaded", asked: Flags, flags: Sequence[str]) -> Place:
+def _write_predictions(loaded: "Loaded", asked: Flags, flags: Sequence[str], seed: int | None) -> Place:
     from stepkit.inference.outputs import names_folder, paths_in, require_free, staged
     from stepkit.inference.prediction_files import by_name, writer_for
     from stepkit.inference.running import predict
@@ -60,8 +61,8 @@ def _write_predictions(loaded: "Loaded", asked: Flags, flags: Sequence[str]) -> 
     write = writer_for(Path(out.name).suffix)
     inputs = paths_in(loaded.recipe.config) + paths_in(config_with(loaded, flags))
     require_free(out, inputs)  # Before the work, which may be long.
-    data, names = data_of(loaded, "data" if loaded.recipe.eval_data is None else "eval_data", flags, needs_labels=False)
-    arrays = by_name(predict(loaded.step, data, steps, seed=asked.seed))
+    data, names = data_of(loaded, "eval_data", flags, needs_labels=False)
+    arrays = by_name(predict(loaded.step, data, steps, seed=seed))
     require_free(out, inputs)
     with staged(out) as aside:
         write(aside, arrays, names)

@@ -57,6 +57,7 @@ def _one(run: Overview) -> Iterable[Table]:
         ["config", config or "none"],
         ["checkpoints", "  ".join(f"{each:,}" for each in run["checkpoints"]) or "none"],
         ["best", _best(run)],
+        *([["measured", _measured(run)]] if run["captions"] else []),
     ]
     yield _table(["run", run["run"]], details)
     if run["metrics"]:
@@ -67,6 +68,7 @@ def _one(run: Overview) -> Iterable[Table]:
 def _several(runs: list[Overview]) -> Iterable[Table]:
     rows = [["status", *map(_status, runs)], *([name, *map(str, each)] for name, each in what_differs(runs).items())]
     rows += [["best", *map(_best, runs)]] if any(run["best"] for run in runs) else []
+    rows += [["measured", *map(_measured, runs)]] if any(run["captions"] for run in runs) else []
     for name in dict.fromkeys(name for run in runs for name in run["metrics"]):
         cells = (
             f"{_number(run['metrics'][name]['last'])} {_curve(run, name, 12)}" if name in run["metrics"] else ""
@@ -91,8 +93,14 @@ def _status(run: Overview) -> str:
 
 
 def _best(run: Overview) -> str:
-    best = run["best"]
-    return "none" if best is None else f"{best['metric']} {text.number(best['value'])} in epoch {best['epoch']}"
+    if (best := run["best"]) is None:
+        return "none"
+    caption = f" ({run['captions'][best['metric']]})" if best["metric"] in run["captions"] else ""
+    return f"{best['metric']} {text.number(best['value'])} in epoch {best['epoch']}{caption}"
+
+
+def _measured(run: Overview) -> str:
+    return ", ".join(f"{name} {caption}" for name, caption in run["captions"].items())
 
 
 def _number(value: float | None) -> str:

@@ -88,7 +88,7 @@ def _noting_the_seed(op_seed: int | None) -> Any:
 
 def _draw(op: str, *args: Any, **kwargs: Any) -> tf.Tensor:
     next_philox, is_eager = getattr(_this_thread, "source", None) or (None, None)
-    if next_philox is None or tf.executing_eagerly() != is_eager:  # A layer that is built during a trace.
+    if next_philox is None or (tf.executing_eagerly() and not is_eager):  # A layer that is built during a trace.
         return _STATEFUL[op](*args, **kwargs)
     kept = {name: value for name, value in kwargs.items() if name not in ("seed", "seed2", "name")}
     op_seed, _this_thread.op_seed = getattr(_this_thread, "op_seed", None), None

@@ -6,7 +6,6 @@ It is taken after `start_epoch` and the callbacks have had their turn, so that a
 import functools
 import logging
 from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -17,8 +16,7 @@ from stepkit.driver.progress import from_saved
 from stepkit.driver.saving.python_state import read_states, write_states
 from stepkit.driver.startup.building import BuildSettings, build_step
 from stepkit.driver.step_runner import StepRunner
-from stepkit.step.state.inventory import Inventory, Key, replica_parts
-from stepkit.step.state.lookup_tables import snapshot_of_tables
+from stepkit.step.state.inventory import Inventory, Key, put_back, replica_parts, snapshot_of
 from stepkit.step.state.newborn import FirstValues
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.layouts import name_slots, saved_keys
@@ -47,9 +45,8 @@ class Anchor:
         self.newborn: FirstValues = {}  # An eager step makes its slots as it goes.
         self._is_saved = job.is_saved and plan.done > 0
         held, self._unheld = _split(runner.inventory, HELD_BESIDE_A_CHECKPOINT if self._is_saved else HELD_BYTES)
-        self._held = held_on_host(held)
+        self._undo = snapshot_of(held, runner.inventory.tables.values(), read_to_host)
         self._first_sizes = {} if plan.done else {key: _size(each) for key, each in self._unheld.items()}
-        self._undo_tables = snapshot_of_tables(runner.inventory.tables.values())
         with sending_messages_to(logging.NullHandler()):  # A state that cannot be saved is for a save to tell of.
             self._states = read_states(runner.stateful)
 
@@ -62,8 +59,9 @@ class Anchor:
         return read_whole(CheckpointManager(storage.folder.checkpoints()).folder_of(self.iteration))
 
     def restore(self) -> None:
-        put_back([*self._the_rest, *self._held, *self.newborn.values()])
-        self._undo_tables()
+        put_back(self._the_rest)
+        self._undo()
+        put_back(self.newborn.values())
         write_states(self._runner.stateful, self._states)
         self._runner.training.done = self.iteration
         self._runner.training.task.sums.rewind(self._totals)
@@ -85,7 +83,7 @@ class Anchor:
             with tf.device("CPU:0"):
                 return tf.zeros(variable.shape, variable.dtype)
         if size is not None and key in self._made_anew and _size(self._made_anew[key]) == size:
-            return _on_host(self._made_anew[key])
+            return read_to_host(self._made_anew[key])
         raise CannotReplay(
             f"no checkpoint holds {key} as it was before, and the step has more than the {HELD_BYTES >> 20} MiB of "
             "state that is kept in memory; give it a run_dir, and set save_every"
@@ -97,16 +95,7 @@ class Anchor:
         return Inventory(build_step(job.parts.make_step, job.strategy, settings, self._runner.training.name)).variables
 
 
-def held_on_host(variables: Iterable[tf.Variable]) -> Held:
-    return [(part, _on_host(part)) for variable in variables for part in replica_parts(variable)]
-
-
-def put_back(held: Held) -> None:
-    for part, value in held:
-        part.assign(value, read_value=False)
-
-
-def _on_host(variable: tf.Variable) -> tf.Tensor:
+def read_to_host(variable: tf.Variable) -> tf.Tensor:
     """On a CPU, it is copied only once the variable is written to."""
     value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)  # Quicker than `read_value`.
     if "CPU" in variable.device:

@@ -14,7 +14,7 @@ from stepkit.data.sharing import SharedGenerators
 from stepkit.data.sources import opening
 from stepkit.data.sources.arrays import ArraysPass
 from stepkit.data.stream import Stream
-from stepkit.driver.divergence.anchor import Anchor, CannotReplay, held_on_host, put_back
+from stepkit.driver.divergence.anchor import Anchor, CannotReplay, read_to_host
 from stepkit.driver.job import Job
 from stepkit.driver.saving.data_state import DATA
 from stepkit.driver.saving.python_state import read_states, write_states
@@ -23,7 +23,7 @@ from stepkit.driver.startup.replay import resumed
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import CallSizer
 from stepkit.report.displays.display import Activity
-from stepkit.step.state.inventory import snapshot
+from stepkit.step.state.inventory import snapshot, snapshot_of
 
 _LOOKS = 200  # In one round, at the steps under suspicion. If there are more, another round narrows them down.
 _DATA_FIX = "build it inside the recipe's data function, and seed it (stepkit.EachPass gives a seed)"
@@ -54,12 +54,12 @@ class Replay:
     def leaving_no_trace(self) -> Iterator[None]:
         """The caller gets the step as the run left it."""
         plan, runner = self._plan, self._runner
-        held, states = held_on_host(runner.inventory.distinct_variables()), read_states(runner.stateful)
-        totals = plan.task.sums.totals
+        undo = snapshot_of(runner.inventory.distinct_variables(), read=read_to_host)
+        states, totals = read_states(runner.stateful), plan.task.sums.totals
         try:
             yield
         finally:
-            put_back(held)
+            undo()
             write_states(runner.stateful, states)
             plan.task.sums.rewind(totals)
             plan.done, plan.stream = self._end, self._own_stream

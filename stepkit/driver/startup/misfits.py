@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import keras
+
 from stepkit.compat.in_keras import keras_internals
 from stepkit.driver.job import Job
 from stepkit.driver.progress import from_saved
@@ -18,9 +20,12 @@ from stepkit.store.restoring.restore import Restore
 
 def later_code(job: Job) -> list[Any]:
     """The user's hooks and callbacks, which may change the step between epochs."""
+    callbacks = getattr(job.parts.listener, "callbacks", ())
+    lambdas = (vars(each) for each in callbacks if isinstance(each, keras.callbacks.LambdaCallback))
     return [
         *job.parts.hooks,
-        *(each for each in getattr(job.parts.listener, "callbacks", ()) if is_users(each.__class__)),
+        *(each for each in callbacks if is_users(each.__class__)),
+        *(value for each in lambdas for name, value in each.items() if name.lstrip("_").startswith("on_")),
     ]
 
 

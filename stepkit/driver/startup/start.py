@@ -33,8 +33,10 @@ from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.mistakes.lookout import Lookout
 from stepkit.optimize.learning_rates import fixed_rates
 from stepkit.plans.task import Setup
+from stepkit.step.logs.metrics import Captions
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory
+from stepkit.store.captions import Spans, continued
 from stepkit.store.manager import read_whole
 
 
@@ -81,12 +83,19 @@ def start(job: Job) -> Start:
     restored = _enter_epoch(job, runner, progress, restore, python_side_in(found[1]) if found else PythonSide({}, {}))
     if storage and found:  # Only now, since the step may not fit its checkpoint.
         announce_changes(storage.folder.metadata, metadata)
+    metadata["captions"] = _captions(job, record, progress)
     data.place_the_rest(runner)
     if not progress.is_over(options) and (pieces := settle_micro_batches(runner.training)):
         metadata["micro_batches"] = pieces
     why = settle_plan(job, runner, progress)
     metadata["plan"] = runner.training.name
     return Start(runner, progress, as_saved(settings, restores), metadata, restored, why, time.perf_counter() - began)
+
+
+def _captions(job: Job, record: StepRecord, progress: Progress) -> Spans:
+    before = job.storage.folder.metadata.get("captions", {}) if job.storage else {}
+    texts = Captions(record.step, record.members("metrics")).texts
+    return job.coordinator.from_chief("the captions", continued(before, texts, progress.epochs))
 
 
 def _build_settings(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepkit.base.errors import StepkitError, listing
-from stepkit.base.log import with_progress
+from stepkit.base.log import logger, with_progress
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.compat.numerics import computing_with
@@ -53,6 +53,11 @@ def drawing(step: Any, request: Request, inputs: Inputs | None) -> Iterator[Draw
     with _drawer_of(step, request.seed) as drawer, ExitStack() as cleanup:
         source = find_source(drawer, inputs, request.draw_with, cleanup)
         title, is_averaged = f"{drawer.record.name}.{source.method}", any(averages(drawer.inventory))
+        if source.is_collapsed:
+            logger.warning(
+                f"{title} draws, but returns the same whatever it draws. Its generator may have collapsed: try an "
+                "earlier checkpoint."
+            )
         yield Draw(title, source, _count(request.count, source, title), is_averaged)
 
 

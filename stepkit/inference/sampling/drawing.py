@@ -11,6 +11,7 @@ from stepkit.base.borrowing import borrowing
 from stepkit.base.errors import StepkitError
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.batches import as_tensors
+from stepkit.inference.outer_generators import warning_of_outer_generators
 from stepkit.inference.prediction_files import Named, by_name
 from stepkit.step.randomness import Seeder, own_generators_seeded
 from stepkit.step.state.inventory import Inventory
@@ -25,11 +26,19 @@ class Drawer:
         self.record = inventory.record
         self.seed = seed
         self.inventory = inventory
+        self.has_drawn = False  # In the last first block, even if its rows do not show it.
         self._seeder = Seeder(inventory, tf.distribute.get_strategy(), seed, "sample", seeds_raw_ops=True)
 
     def block(self, number: int, name: str, *batch: Any) -> Named:
         """What `samples()` or `predict(batch)` returns."""
-        return self._call(self.seed, number, name, batch)
+        if number:
+            return self._call(self.seed, number, name, batch)
+        with warning_of_outer_generators(self.record.step, f"{self.record.name}.{name}"):
+            block = self._call(self.seed, 0, name, batch)
+        after = self._seeder.positions()
+        self._seeder.reseed(0)
+        self.has_drawn = after != self._seeder.positions()
+        return block
 
     def trial(self, name: str, *batch: Any) -> Named:
         """A block that is the same for every seed."""

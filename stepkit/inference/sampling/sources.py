@@ -37,6 +37,7 @@ class Source:
     trial: Named  # It shows what the blocks are like.
     blocks: Iterator[Named]
     draws: bool
+    is_collapsed: bool = False  # It draws, but gives the same rows all the same.
 
 
 def find_source(drawer: Drawer, inputs: Inputs | None, method: str | None, cleanup: ExitStack) -> Source:
@@ -54,7 +55,8 @@ def find_source(drawer: Drawer, inputs: Inputs | None, method: str | None, clean
     samples_draw = from_samples is not None and from_samples.draws
     if uses_predict and inputs is not None and (not samples_draw or inputs.are_chosen()):
         source = _from_data(drawer, inputs.make(), cleanup)
-        if source.draws or method == "predict":
+        samples_vary = from_samples is not None and samples_draw and not from_samples.is_collapsed
+        if (source.draws and not (source.is_collapsed and samples_vary)) or method == "predict":
             return source
     failure = f"{record.name}.predict fails on a batch of zeros ({_first_line(failures[0])})" if failures else None
     if from_samples is not None:
@@ -89,9 +91,10 @@ def _has_predict(drawer: Drawer, *, is_needed: bool) -> bool:
 def _from_samples(drawer: Drawer) -> Source:
     trial, first = drawer.trial("samples"), drawer.block(0, "samples")
     fixed = {name for name, rows in trial.items() if are_alike(rows, first.get(name))}
-    if fixed == trial.keys():
+    is_collapsed = fixed == trial.keys()
+    if is_collapsed and not drawer.has_drawn:
         return Source("samples", trial, iter([first]), draws=False)
-    left_out = {name for name in fixed if is_picture(trial[name], is_promised=True)}
+    left_out = {name for name in fixed if not is_collapsed and is_picture(trial[name], is_promised=True)}
     for name in sorted(left_out):
         logger.info(f"'{name}' is left out, since samples() returns the same pictures for it each time.")
 
@@ -99,7 +102,7 @@ def _from_samples(drawer: Drawer) -> Source:
         return {name: rows for name, rows in block.items() if name not in left_out}
 
     blocks = itertools.chain([first], (drawer.block(number, "samples") for number in itertools.count(1)))
-    return Source("samples", drawn(trial), map(drawn, blocks), draws=True)
+    return Source("samples", drawn(trial), map(drawn, blocks), draws=True, is_collapsed=is_collapsed)
 
 
 def _from_data(drawer: Drawer, data: Any, cleanup: ExitStack) -> Source:
@@ -110,7 +113,9 @@ def _from_batches(drawer: Drawer, batches: Iterator[Any]) -> Source:
     batch = next(batches)
     trial, first = drawer.trial("predict", batch), drawer.block(0, "predict", batch)
     rest = (drawer.block(number, "predict", each) for number, each in enumerate(batches, 1))
-    return Source("predict", trial, itertools.chain([first], rest), draws=not _are_all_alike(trial, first))
+    varies = not _are_all_alike(trial, first)
+    is_collapsed = drawer.has_drawn and not varies
+    return Source("predict", trial, itertools.chain([first], rest), varies or is_collapsed, is_collapsed)
 
 
 def _from_blanks(drawer: Drawer, failures: list[Exception]) -> Source | None:

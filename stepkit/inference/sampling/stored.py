@@ -18,10 +18,9 @@ def inputs_of(loaded: Loaded) -> Inputs:
     recipe = loaded.recipe
 
     def make(config: Any) -> Any:
-        part = "data" if recipe.eval_data is None else "eval_data"
         with keeping_global_randomness():
             set_random_seed(loaded.seed)
-            data, _ = recipe_data(recipe, part, config, needs_labels=False)
+            data, _ = recipe_data(recipe, "eval_data", config, needs_labels=False)
         return NoData() if data is None else data
 
     def first_batch(config: Any) -> str:

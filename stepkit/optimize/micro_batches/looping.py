@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.compat.in_tensorflow.tf_random import UNCOUNTED_LOOP
-from stepkit.distribute.replicas import part_of, row_count
+from stepkit.distribute.replicas import part_of, replica_count, row_count
 from stepkit.optimize.gradients import Gradients, added
 from stepkit.optimize.kernels import let_leaky_relus_fuse
 from stepkit.optimize.micro_batches.cutting import Stretch, cuts_alike, piece_of, stretches
@@ -87,11 +87,19 @@ def _loop(passes: Passes, batch: Any, count: int, stretch: Stretch, first: _Resu
         _, sums, lists = tf.while_loop(
             lambda index, *_: index < stretch.stop, body, state, parallel_iterations=1, name=UNCOUNTED_LOOP
         )
-    whole = {path: pile.joined(each) for (path, pile), each in zip(piles.items(), lists, strict=True)}
+    sums, emptied = _all_at_once((sums, [pile.emptied(each) for pile, each in zip(piles.values(), lists, strict=True)]))
+    whole = {path: pile.joined(each) for (path, pile), each in zip(piles.items(), emptied, strict=True)}
     summed = dict(zip(dense, sums, strict=True))
     with_sparse = added(before, [whole.get(("totals", place)) for place in range(len(before))])
     passes.set_totals([summed.get(place, each) for place, each in enumerate(with_sparse)])
     return _Result(*map_joinable(lambda path, _: whole[path], _with_tensor_rows(first)))
+
+
+def _all_at_once(results: Any) -> Any:
+    """On several replicas XLA compiles in stages, and no list may pass from one to the next."""
+    if replica_count() == 1:
+        return results
+    return tf.nest.pack_sequence_as(results, tf.identity_n(tf.nest.flatten(results)))
 
 
 def _to_pile(result: _Result, totals: Gradients) -> dict[tuple[Any, ...], Any]:

@@ -32,8 +32,11 @@ class Pile:
         self._shapes = [part.shape for part in parts]
         return [each.write(index, part) for each, part in zip(lists, parts, strict=True)]
 
-    def joined(self, lists: list[tf.TensorArray]) -> Any:
-        values, *others = map(self._concatenated, lists, self._parts, self._shapes)
+    def emptied(self, lists: list[tf.TensorArray]) -> list[tf.Tensor]:
+        return list(map(self._concatenated, lists, self._parts, self._shapes))
+
+    def joined(self, emptied: list[tf.Tensor]) -> Any:
+        values, *others = emptied
         if isinstance(self._first, tf.IndexedSlices):
             return tf.IndexedSlices(values, others[0], self._first.dense_shape)
         if isinstance(self._first, tf.RaggedTensor):

@@ -55,10 +55,12 @@ class Captions:
     def __init__(self, step: Any, members: Mapping[str, keras.Metric]) -> None:
         names = {id(metric): name for name, metric in members.items()}
         metrics = (each for _, each in walk([members, step]) if isinstance(each, keras.Metric))
-        self._texts = {names.get(id(each), each.name): each.caption for each in metrics if hasattr(each, "caption")}
+        self.texts = {
+            names.get(id(each), each.name): str(each.caption or "") for each in metrics if hasattr(each, "caption")
+        }
 
     def of(self, logged: Iterable[str]) -> list[str]:
-        found = ((name, self._texts.get(name, self._texts.get(name.removeprefix("val_")))) for name in logged)
+        found = ((name, self.texts.get(name, self.texts.get(name.removeprefix("val_")))) for name in logged)
         return [printable(f"{name} {text}") for name, text in found if text]
 
 

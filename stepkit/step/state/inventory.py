@@ -160,17 +160,24 @@ def snapshot(inventory: Inventory) -> Callable[[], None]:
     return snapshot_of(inventory.distinct_variables(), inventory.tables.values())
 
 
-def snapshot_of(variables: list[tf.Variable], tables: Iterable[Any] = ()) -> Callable[[], None]:
-    parts = list({id(part): part for variable in variables for part in replica_parts(variable)}.values())
-    values = [part.read_value() for part in parts]
-    undo_tables = snapshot_of_tables(tables)
+def snapshot_of(
+    variables: Iterable[tf.Variable],
+    tables: Iterable[Any] = (),
+    read: Callable[[tf.Variable], tf.Tensor] = lambda part: part.read_value(),
+) -> Callable[[], None]:
+    parts = {id(part): part for variable in variables for part in replica_parts(variable)}
+    held, undo_tables = [(part, read(part)) for part in parts.values()], snapshot_of_tables(tables)
 
     def undo() -> None:
         undo_tables()
-        for part, value in zip(parts, values, strict=True):
-            part.assign(value, read_value=False)
+        put_back(held)
 
     return undo
+
+
+def put_back(held: Iterable[tuple[tf.Variable, tf.Tensor]]) -> None:
+    for part, value in held:
+        part.assign(value, read_value=False)
 
 
 @contextmanager
