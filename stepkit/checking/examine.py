@@ -170,7 +170,8 @@ def _warnings_into(found: Examination, *, of_a_run: bool) -> Iterator[None]:
     def note(record: logging.LogRecord) -> bool:
         if mistake := getattr(record, "mistake", None):
             # A probe has no hooks, so `Learning` is the better judge of its optimizers.
-            if mistake[:2] not in found.mistakes and (of_a_run or mistake.name != IDLE_OPTIMIZER):
+            is_new = mistake[:2] not in found.mistakes and not mistake.has_check
+            if is_new and (of_a_run or mistake.name != IDLE_OPTIMIZER):
                 found.mistakes.add(mistake[:2])
                 found.findings.append(fault("learning", record.getMessage()))
         elif of_a_run and record.levelno >= logging.WARNING and not hasattr(record, "has_check"):

@@ -61,7 +61,7 @@ class Applications:
         if counters and not has_blamed:  # The branch may go the way of the optimizer, in every step.
             conditions = attributes_branched_on([self._record.step])
             for path in (each for each in counters if each[-1] in conditions):
-                yield Mistake(IDLE_OPTIMIZER, ".".join(path), self._why_frozen([path]))
+                yield Mistake(IDLE_OPTIMIZER, ".".join(path), self._why_frozen([path]), has_check=True)
 
     def _why_frozen(self, counters: list[Path]) -> str:
         return (
