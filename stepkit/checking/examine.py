@@ -71,7 +71,8 @@ def examine(setting: Setting, scratch: Path) -> Iterator[Examination]:
         found.fingerprints = _fingerprints(subject)
         found.findings += retracing.in_the_data(subject.data)
         if subject.eval_data is not None:
-            found.findings += evaluation.seen_examples(subject.data, subject.eval_data)
+            run = found.unbroken.folder if found.unbroken else None
+            found.findings += evaluation.seen_examples(subject.data, subject.eval_data, run)
         yield found.now("looking at the step on one device")
         with _warnings_into(found, of_a_run=False):  # A later stage may have its own mistakes.
             epochs = _on_one_device(found, subject, resume.changes_in(found.unbroken) if found.unbroken else set())
@@ -169,7 +170,8 @@ def _warnings_into(found: Examination, *, of_a_run: bool) -> Iterator[None]:
     def note(record: logging.LogRecord) -> bool:
         if mistake := getattr(record, "mistake", None):
             # A probe has no hooks, so `Learning` is the better judge of its optimizers.
-            if mistake[:2] not in found.mistakes and (of_a_run or mistake.name != IDLE_OPTIMIZER):
+            is_new = mistake[:2] not in found.mistakes and not mistake.has_check
+            if is_new and (of_a_run or mistake.name != IDLE_OPTIMIZER):
                 found.mistakes.add(mistake[:2])
                 found.findings.append(fault("learning", record.getMessage()))
         elif of_a_run and record.levelno >= logging.WARNING and not hasattr(record, "has_check"):
