@@ -41,6 +41,16 @@ def compiled_workers_agree_on_a_plan_and_on_the_update(worker):
     assert [fit(each, [floats(1, 3)], **long).step.w.numpy() for each in (Line, line_with(wordy))] == [-2, -2]
 
 
+def a_step_with_variants_all_reduces_in_each(worker):
+    class Alternating(Line):
+        def train(self, x):
+            return super().train(x) if self.every(2) else {"skipped": x, "is_third": self.every(3)}
+
+    for plan in ("graph", "xla"):
+        run = fit(Alternating, [floats(1, 3)] * 6, plan=plan)
+        assert (run.step.w.numpy(), run.history[0]["skipped"]) == (-6, 2)
+
+
 def examples_are_gathered_and_draws_differ(worker):
     class Coupled(Line):
         def forward(self, x):

@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 
+from stepkit.base.code_objects import names_in
 from stepkit.base.errors import RunFailed, kind_of
 from stepkit.base.options import Options, override
 from stepkit.base.recipe import Recipe
@@ -73,17 +74,12 @@ def _referred_to_by(code: Any) -> Iterator[tuple[str, Any]]:
         attributes = ((name, value) for name, value in vars(code).items() if not name.startswith(("__", "_abc_")))
         yield from ((f"{code.__name__}.{name}", value) for name, value in attributes)
         return
-    named = {name: code.__globals__[name] for name in _names_in(code.__code__) if name in code.__globals__}
+    named = {name: code.__globals__[name] for name in names_in(code.__code__) if name in code.__globals__}
     for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
         with suppress(ValueError):  # It is not set yet.
             named[name] = cell.cell_contents
     named |= zip(code.__code__.co_varnames[: code.__code__.co_argcount][::-1], (code.__defaults__ or ())[::-1])  # noqa: B905
     yield from ((f"'{name}', which {code.__qualname__} uses,", value) for name, value in named.items())
-
-
-def _names_in(code: Any) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, type(code)))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _can_be_pickled(value: Any) -> bool:

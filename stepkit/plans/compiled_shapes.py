@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat.in_tensorflow import tf_data, tf_runtime
+from stepkit.compat.in_tensorflow import tf_data, tf_graphs, tf_runtime
 from stepkit.data.batches import components
 from stepkit.data.passes import Pass
 from stepkit.data.sources.datasets import DatasetPass
@@ -34,7 +34,9 @@ class CompiledShapes:
 
     def choosing(self, compiled: Step, uncompiled: Step) -> Step:
         def step(batch: Any, *call: tf.Tensor) -> tf.Tensor:
-            return tf.cond(self._admits(batch), lambda: compiled(batch, *call), lambda: uncompiled(batch, *call))
+            return tf_graphs.branching(
+                self._admits(batch), lambda: compiled(batch, *call), lambda: uncompiled(batch, *call)
+            )
 
         return step
 

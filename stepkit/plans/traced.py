@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.compat.in_tensorflow.tf_graphs import is_stateful, nodes_in
+from stepkit.compat.in_tensorflow.tf_graphs import branching, is_stateful, nodes_in
 from stepkit.data.specs import with_few_rows_open
 from stepkit.distribute.devices import first_gpu
 from stepkit.optimize.kernels import let_leaky_relus_fuse
@@ -111,7 +111,7 @@ class TracedStep:
             if isinstance(tree, _Variant):
                 return self._task.sums.added(totals, tree.rows, rewrite(tree.function)(batch))
             is_due = tf.equal(index % tree.period, phases[self.periods.index(tree.period)])
-            return tf.cond(is_due, lambda: branch(tree.when_due), lambda: branch(tree.otherwise))
+            return branching(is_due, lambda: branch(tree.when_due), lambda: branch(tree.otherwise))
 
         self._task.reseed(start + tf.cast(index, tf.int64), self.variables)
         after = branch(self._tree)

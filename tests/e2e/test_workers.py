@@ -35,7 +35,10 @@ def test_the_update_is_that_of_one_device(cluster):
 
 def test_each_compiles_its_own_part(cluster):
     told, _ = (
-        each.ends_with(0) for each in cluster.start(run_all, "compiled_workers_agree_on_a_plan_and_on_the_update")
+        each.ends_with(0)
+        for each in cluster.start(
+            run_all, "compiled_workers_agree_on_a_plan_and_on_the_update", "a_step_with_variants_all_reduces_in_each"
+        )
     )
     assert told.count("Trying the plan xla.") == 2 and "Passing over XLA: XLA has no AsString op." in told
 

@@ -23,6 +23,26 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.convert(recursive=True, conversion_ctx=enabled)(function)
 
 
+def branching(condition: tf.Tensor, if_so: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`tf.cond`, for branches that call a function with collective ops.
+
+    Those get a new key at each call of the graph, which a branch can take only from the graph around it.
+    """
+
+    def branch(function: Callable[[], Any]) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+
+        def from_outside(*arguments: Any, **keywords: Any) -> Any:
+            with graph.outer_graph.as_default():
+                value = graph.outer_graph.capture_call_time_value(*arguments, **keywords)
+            return tf.nest.map_structure(graph.capture, value, expand_composites=True)
+
+        graph.capture_call_time_value = from_outside
+        return function()
+
+    return tf.cond(condition, lambda: branch(if_so), lambda: branch(otherwise))
+
+
 def is_xla_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stepkit.base.code_objects import names_in
 from stepkit.base.recipe import Recipe
 from stepkit.data.sources.arrays import Arrays
 
@@ -54,7 +55,7 @@ def _parts_of(value: Any) -> list[Any]:
 
 
 def _referred_to(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__)
+    yield from (function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is not set yet.
             yield cell.cell_contents
