@@ -21,7 +21,8 @@ SIGNATURES = {
         "(*, epochs=None, steps=None, steps_per_epoch=None, eval_steps=None, seed=0, run_dir=None, devices='auto', "
         "plan='auto', threads=None, precision=None, deterministic=False, batch_norm='synced', restore=None, "
         "init_from=None, save_every=None, log_every=None, keep=5, best=None, patience=None, max_time=None, "
-        "peer_timeout='5m', fresh=False, allow_changes=False, fused_kernels=True, prefetch=None, watch=False, silence=None)"
+        "peer_timeout='5m', fresh=False, allow_changes=False, fused_kernels=True, prefetch=None, watch=False, "
+        "silence=None)"
     ),
     "OwnRows": "(batches, load)",
     "Recipe": "(step, data, config=None, eval_data=None, hooks=(), loggers=(), options=<factory>, callbacks=())",
