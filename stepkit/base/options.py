@@ -66,7 +66,7 @@ class Options:
         run_dir: Folder or URL for checkpoints and records. A run that is already there is continued.
         devices: auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
         plan: auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
-        threads: CPU threads inside one op. Default: half the cores, or what the run started with.
+        threads: CPU threads inside one op. Default: by trial, or half the cores, or what the run started with.
         precision: What layers compute in. Weights, losses and sums stay float32. Default: Keras's policy, usually
             float32.
         deterministic: Use only GPU kernels that repeat bit for bit, at some cost in speed.

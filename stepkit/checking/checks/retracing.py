@@ -32,8 +32,8 @@ def in_the_step(probe: Probe, subject: Subject) -> Iterator[Finding]:
     if uses_xla(probe, subject) and len(subject.data.shapes) >= _MANY_SHAPES:
         yield fault(
             "retracing",
-            f"The batches have {len(subject.data.shapes):,} shapes or more, and XLA compiles {where} anew for each. "
-            "Pad them to a few lengths, or use the graph plan and no jit_compile.",
+            f"The batches have {len(subject.data.shapes):,} shapes or more, and XLA compiles {where} anew for each "
+            "that it takes. Pad them to a few lengths, or use the graph plan and no jit_compile.",
         )
 
 
