@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from stepkit.base.borrowing import borrowing
+from stepkit.base.process.borrowing import borrowing
 
 Item = TypeVar("Item")
 

@@ -12,11 +12,11 @@ from tyro.conf import arg
 from tyro.constructors import PrimitiveConstructorSpec
 
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
-from stepkit.base.limits import MAX_COUNT, MAX_THREADS, MAX_WAIT_DAYS, check_devices, check_path
 from stepkit.base.selection import parse_selection
-from stepkit.base.silence import parse_silence
-from stepkit.base.spans import is_count, parse_duration, parse_interval
-from stepkit.base.spellings import did_you_mean
+from stepkit.base.typed.limits import MAX_COUNT, MAX_THREADS, MAX_WAIT_DAYS, check_devices, check_path
+from stepkit.base.typed.silence import parse_silence
+from stepkit.base.typed.spans import is_count, parse_duration, parse_interval
+from stepkit.base.typed.spellings import did_you_mean
 
 PlanName = Literal["auto", "eager", "graph", "xla", "fused"]
 Precision = Literal["float32", "mixed_bfloat16", "mixed_float16"]

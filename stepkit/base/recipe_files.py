@@ -9,8 +9,8 @@ from pathlib import Path
 from types import CodeType
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
-from stepkit.base.limits import check_path_length
 from stepkit.base.recipe import Recipe
+from stepkit.base.typed.limits import check_path_length
 
 
 def shipped_recipes() -> dict[str, Path]:

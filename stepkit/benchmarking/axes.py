@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from stepkit.base.clashes import flag_of
 from stepkit.base.errors import StepkitError, shown
 from stepkit.base.options import OPTION_NAMES, override
-from stepkit.base.spans import is_count
+from stepkit.base.typed.clashes import flag_of
+from stepkit.base.typed.spans import is_count
 from stepkit.children.parcel import Parcel
 from stepkit.children.request import Request, named_devices
 from stepkit.children.setting import RecipeFile, Setting

@@ -12,7 +12,7 @@ import tensorflow as tf
 from stepkit.benchmarking.graphs.counter import Counter
 from stepkit.benchmarking.graphs.counter import Uncountable as Uncountable
 from stepkit.data.batches import components
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.traced import TracedStep
 from stepkit.plans.variants import Fork
 
 _counter_for = functools.lru_cache(maxsize=16)(Counter)

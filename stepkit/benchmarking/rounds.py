@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.benchmarking.measuring.timing import time_setting
 from stepkit.children.child import Child, ChildFailed
 from stepkit.children.setting import Setting

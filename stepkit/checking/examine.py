@@ -11,7 +11,7 @@ from pathlib import Path
 from stepkit.base.errors import Diverged, StepkitError
 from stepkit.base.log import logger
 from stepkit.base.recipe import Recipe, make_part
-from stepkit.base.silence import BROADCAST, IDLE_OPTIMIZER
+from stepkit.base.typed.silence import BROADCAST, IDLE_OPTIMIZER
 from stepkit.checking.checks import evaluation, gpu, replicas, resume, retracing
 from stepkit.checking.checks.finite import non_finite_values
 from stepkit.checking.checks.frozen import frozen_values

@@ -15,7 +15,7 @@ from stepkit.base.errors import StepkitError, kind_of, listing
 from stepkit.base.options import OPTION_NAMES, override
 from stepkit.base.recipe import Recipe
 from stepkit.base.recipe_files import find_recipe, import_recipe
-from stepkit.base.spellings import did_you_mean
+from stepkit.base.typed.spellings import did_you_mean
 from stepkit.children.parcel import Parcel, pack
 from stepkit.children.setting import RecipeFile
 from stepkit.distribute import devices

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
-from stepkit.base.limits import check_path
 from stepkit.base.options import OPTION_NAMES, Options
-from stepkit.base.spellings import did_you_mean
+from stepkit.base.typed.limits import check_path
+from stepkit.base.typed.spellings import did_you_mean
 from stepkit.cli.toml_file import read_toml
 
 _WORDS = {

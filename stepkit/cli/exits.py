@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from stepkit.base.signals import pause_signals
+from stepkit.base.process.signals import pause_signals
 
 DONE = 0
 FAILED = 1

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import tyro
 
-from stepkit.base.clashes import flag_of
 from stepkit.base.errors import StepkitError
 from stepkit.base.options import OPTION_NAMES, Options
+from stepkit.base.typed.clashes import flag_of
 from stepkit.cli.config_file import field_names, read_config_file
 from stepkit.cli.parsing import parse_with_tyro, refuse_unknown, spellings_beside
 

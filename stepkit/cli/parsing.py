@@ -12,10 +12,10 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from stepkit.base.clashes import explain_clashes, flag_of, is_yielded
 from stepkit.base.errors import StepkitError, readable, shown
-from stepkit.base.limits import MAX_DIGITS, check_path_length
-from stepkit.base.spellings import did_you_mean
+from stepkit.base.typed.clashes import explain_clashes, flag_of, is_yielded
+from stepkit.base.typed.limits import MAX_DIGITS, check_path_length
+from stepkit.base.typed.spellings import did_you_mean
 
 Flags = TypeVar("Flags")
 Switch = tyro.conf.FlagCreatePairsOff[bool]  # A flag with no --no- form.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.limits import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_DIGITS, check_path, has_too_many_digits
+from stepkit.base.typed.limits import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_DIGITS, check_path, has_too_many_digits
 
 # tomllib's time and memory grow with the square of a dotted key's length, so such a key is looked for first.
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.base.borrowing import patched
+from stepkit.base.process.borrowing import patched
 from stepkit.compat.functions import unconverted
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from stepkit.base.borrowing import borrowing
+from stepkit.base.process.borrowing import borrowing
 from stepkit.compat.in_tensorflow import tf_runtime
 
 

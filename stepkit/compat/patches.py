@@ -15,7 +15,7 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import custom_gradient, gen_array_ops, gen_nn_ops
 
-from stepkit.base.borrowing import patched
+from stepkit.base.process.borrowing import patched
 from stepkit.compat.functions import shadowed
 
 ALL_REDUCE = "_all_reduce_sum_gradients"

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
-from stepkit.base.borrowing import patched
+from stepkit.base.process.borrowing import patched
 from stepkit.compat.in_tensorflow import tf_graphs
 
 _RESOLVE = "_resolve_and_populate_arg"

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
-from stepkit.base.memory import reuse_freed_memory
+from stepkit.base.process.memory import reuse_freed_memory
 from stepkit.base.quiet import gpu_expected, quiet_start
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.distribute.clusters.cluster import Cluster, connect

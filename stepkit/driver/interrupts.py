@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stepkit.base.signals import pause_signals
+from stepkit.base.process.signals import pause_signals
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.report.run import Status
 

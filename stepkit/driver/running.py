@@ -8,7 +8,7 @@ import tensorflow as tf
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
-from stepkit.base.spans import parse_duration
+from stepkit.base.typed.spans import parse_duration
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.numerics import computing_with
 from stepkit.compat.self_test import require_working_patches

@@ -14,14 +14,14 @@ from stepkit.data.specs import decode_spec, encode_spec
 from stepkit.data.stream import Stream
 from stepkit.driver.multi_worker import following_the_chief
 from stepkit.driver.saving.python_state import STEP, read_states, write_states
-from stepkit.optimize.gauges import Gauges
-from stepkit.optimize.health import Health
-from stepkit.plans.compiled import XlaPlan
+from stepkit.optimize.monitoring.gauges import Gauges
+from stepkit.optimize.monitoring.health import Health
 from stepkit.plans.eager import EagerPlan
-from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
-from stepkit.plans.task import Setup, Task
+from stepkit.plans.tracing.task import Setup, Task
+from stepkit.plans.xla.compiled import XlaPlan
+from stepkit.plans.xla.fused import FusedPlan
 from stepkit.step.origin import kept_with
 from stepkit.step.randomness import Seeder
 from stepkit.step.state.averaging import averaged_weights

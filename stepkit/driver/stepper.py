@@ -1,6 +1,6 @@
 """The steps of an epoch, cut into calls at each place where something is to be logged or saved."""
 
-from stepkit.base.spans import parse_interval
+from stepkit.base.typed.spans import parse_interval
 from stepkit.driver.batch_events import BatchEvents
 from stepkit.driver.divergence.witness import Witness
 from stepkit.driver.job import Job

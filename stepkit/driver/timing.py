@@ -3,7 +3,7 @@
 import sys
 import time
 
-from stepkit.base.spans import Interval
+from stepkit.base.typed.spans import Interval
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.plans.plan import Plan
 

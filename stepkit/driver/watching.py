@@ -3,11 +3,11 @@
 import itertools
 
 from stepkit.base.epoch import Values
-from stepkit.base.spans import parse_interval
+from stepkit.base.typed.spans import parse_interval
 from stepkit.driver.job import Job
 from stepkit.driver.step_runner import StepRunner
-from stepkit.plans.compiled import XlaPlan
-from stepkit.plans.understudy import Understudy
+from stepkit.plans.xla.compiled import XlaPlan
+from stepkit.plans.xla.understudy import Understudy
 from stepkit.step.state.inventory import snapshot_of
 
 _FIRST_STEPS = 20  # Under XLA all of these are measured,

@@ -14,7 +14,7 @@ from stepkit.compat.numerics import precision
 from stepkit.distribute.replicas import spans_workers
 from stepkit.inference.surroundings import surroundings_of
 from stepkit.plans.kept import Traces
-from stepkit.plans.task import Task
+from stepkit.plans.tracing.task import Task
 from stepkit.step.origin import kept_with, origin_of
 from stepkit.step.state.settings import Settings
 from stepkit.step.state.walk import PLAIN_TYPES

@@ -26,7 +26,7 @@ from stepkit.inference.other_code import (
     warn_of_unsaved,
 )
 from stepkit.metrics.extractors import loading_on_first_use
-from stepkit.plans.task import Setup
+from stepkit.plans.tracing.task import Setup
 from stepkit.step.state.averaging import assign_averages
 from stepkit.step.state.inventory import Inventory
 from stepkit.store.checkpoint import Checkpoint

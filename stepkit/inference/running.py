@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.epoch import Values
 from stepkit.base.errors import StepkitError
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.compat.numerics import computing_with
@@ -24,7 +24,7 @@ from stepkit.inference.seeds import check_seed
 from stepkit.plans.eager import EagerPlan
 from stepkit.plans.kept import KeptPlan, Traces
 from stepkit.plans.prediction import predictions
-from stepkit.plans.task import Setup, Task
+from stepkit.plans.tracing.task import Setup, Task
 from stepkit.step.origin import origin_of
 from stepkit.step.randomness import own_generators_seeded
 from stepkit.step.record import record_of

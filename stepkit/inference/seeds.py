@@ -3,8 +3,8 @@
 from typing import Any
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.limits import MAX_COUNT
-from stepkit.base.spans import is_count
+from stepkit.base.typed.limits import MAX_COUNT
+from stepkit.base.typed.spans import is_count
 
 
 def check_seed(seed: Any) -> None:

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.metrics.comparison import Comparison
 from stepkit.metrics.distances import frechet_distance, kernel_distance, share_covered
 from stepkit.metrics.summaries import Moments, Rows

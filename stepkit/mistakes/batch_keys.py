@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, kind_of, listing, shown
 from stepkit.base.frames import place_of_error
-from stepkit.base.spellings import did_you_mean
+from stepkit.base.typed.spellings import did_you_mean
 
 # A name and the brackets after it. AutoGraph writes `ag__.ld(name)` for `name`.
 _LOOK_UP = re.compile(r"(?<![\w.])(\w+)\)?((?:\[[^][]*\])+)")

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.base.frames import last_place
-from stepkit.base.silence import BROADCAST
+from stepkit.base.typed.silence import BROADCAST
 from stepkit.compat.watching import current_frames
 from stepkit.mistakes.lineage import Dims, Lineage, dims, is_column
 from stepkit.mistakes.mistake import Mistake

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from stepkit.base.errors import listing
-from stepkit.base.silence import IDLE_OPTIMIZER
+from stepkit.base.typed.silence import IDLE_OPTIMIZER
 from stepkit.compat.functions import shadowed, unconverted
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_keras.nested_optimizers import updating_optimizers, with_inner_optimizers

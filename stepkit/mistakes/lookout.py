@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from stepkit.base.log import logger
-from stepkit.base.silence import BROADCAST, WARNINGS
+from stepkit.base.typed.silence import BROADCAST, WARNINGS
 from stepkit.compat.versions import trying_speed_up
 from stepkit.compat.watching import watching_layers, watching_real_ops
 from stepkit.mistakes.broadcasts import Broadcasts

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.frames import last_place
-from stepkit.base.silence import MADE_ANEW
+from stepkit.base.typed.silence import MADE_ANEW
 from stepkit.compat.advice import made_anew
 from stepkit.compat.watching import current_frames
 from stepkit.mistakes.mistake import Mistake

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepkit.base.silence import TRAINING_MODE
+from stepkit.base.typed.silence import TRAINING_MODE
 from stepkit.compat.in_keras.keras_internals import sublayers
 from stepkit.mistakes.mistake import Mistake
 from stepkit.step.state.inventory import Inventory, Key

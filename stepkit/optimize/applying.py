@@ -19,9 +19,9 @@ from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_keras.nested_optimizers import is_multi_optimizer, updating_optimizers, with_inner_optimizers
 from stepkit.distribute.replicas import sum_over_replicas
 from stepkit.optimize.gradients import Gradients, are_finite, times
-from stepkit.optimize.kernels import updating_with_kernels
 from stepkit.optimize.loss_scale import LossScale, provide_scaling, scales_by_itself, scaling_of
-from stepkit.optimize.observing import showing
+from stepkit.optimize.monitoring.observing import showing
+from stepkit.optimize.shortcuts.kernels import updating_with_kernels
 from stepkit.optimize.slots import provide_slots
 from stepkit.step.state.inventory import Inventory, backing
 

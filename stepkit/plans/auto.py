@@ -7,10 +7,10 @@ from typing import NamedTuple
 from stepkit.base.errors import listing
 from stepkit.compat.versions import trying_speed_up
 from stepkit.distribute.devices import describe, thread_count
-from stepkit.plans.compiled import XlaPlan
-from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.trials import Length, Verdict, try_plans
+from stepkit.plans.xla.compiled import XlaPlan
+from stepkit.plans.xla.fused import FusedPlan
 from stepkit.store.choices import Remembered, digest
 
 _LEAST_STEPS = 200  # A share of fewer would not pay for the few that a trial needs.

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from stepkit.base.borrowing import borrowing
+from stepkit.base.process.borrowing import borrowing
 
 # A call needs the interpreter a few times, and by default would wait 5 ms for it each time while a source computes.
 _SWITCH_SECONDS = 2e-4

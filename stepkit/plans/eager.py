@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 from stepkit.data.batches import as_tensors
 from stepkit.data.specs import blank_batch
-from stepkit.plans.audit import watching_python_draws
 from stepkit.plans.plan import Plan
+from stepkit.plans.tracing.audit import watching_python_draws
 from stepkit.plans.variants import Answer, explore
 from stepkit.step.state.inventory import rolled_back
 from stepkit.step.state.newborn import new_variables_rolled_back

@@ -13,12 +13,12 @@ from stepkit.data.batches import DeviceFeed, StackedFeed, staged
 from stepkit.data.passes import Ahead, IteratorFeed
 from stepkit.data.stream import Stream
 from stepkit.distribute.devices import first_gpu
-from stepkit.plans.audit import audit, watching_python_draws
-from stepkit.plans.guard import Guard
 from stepkit.plans.loops import LOOPS, Call, Loop, Step
 from stepkit.plans.plan import Plan
-from stepkit.plans.task import Task
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.audit import audit, watching_python_draws
+from stepkit.plans.tracing.task import Task
+from stepkit.plans.tracing.traced import TracedStep
+from stepkit.plans.xla.guard import Guard
 
 Feed = StackedFeed | DeviceFeed | IteratorFeed
 

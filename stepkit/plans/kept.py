@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from stepkit.data.stream import Stream
-from stepkit.plans.audit import STATEFUL_RANDOM_OP
 from stepkit.plans.graph import GraphPlan
-from stepkit.plans.guard import Guard
-from stepkit.plans.task import Task
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.audit import STATEFUL_RANDOM_OP
+from stepkit.plans.tracing.task import Task
+from stepkit.plans.tracing.traced import TracedStep
+from stepkit.plans.xla.guard import Guard
 
 Trace = TypeVar("Trace")
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from stepkit.data.specs import Specs
 from stepkit.data.stream import Stream
 from stepkit.plans.background import Background
-from stepkit.plans.task import Task
+from stepkit.plans.tracing.task import Task
 
 
 class Plan(ABC):

@@ -14,9 +14,9 @@ from stepkit.data.specs import Specs, with_few_rows_open
 from stepkit.data.stream import Stream
 from stepkit.distribute.gathering import gather
 from stepkit.distribute.replicas import spans_workers
-from stepkit.plans.audit import STATEFUL_RANDOM_OP
 from stepkit.plans.kept import Traces
-from stepkit.plans.task import Task
+from stepkit.plans.tracing.audit import STATEFUL_RANDOM_OP
+from stepkit.plans.tracing.task import Task
 from stepkit.step.building import building_outside_the_graph
 from stepkit.step.python_draws import PythonDraws
 from stepkit.step.train_step import refuse_every

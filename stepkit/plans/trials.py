@@ -10,9 +10,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from stepkit.base.log import logger
-from stepkit.plans.compiled import CannotCompile, XlaPlan
-from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
+from stepkit.plans.xla.compiled import CannotCompile, XlaPlan
+from stepkit.plans.xla.fused import FusedPlan
 
 _SHARE = 0.05  # Of the expected run.
 _CALL_SECONDS = 0.1

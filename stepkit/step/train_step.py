@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.compat.functions import unconverted
 from stepkit.step.state.walk import is_container, walk
 

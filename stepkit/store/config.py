@@ -14,8 +14,8 @@ import cattrs.preconf.json
 import numpy as np
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.limits import MAX_DEPTH, MAX_DIGITS, has_too_many_digits
 from stepkit.base.log import logger
+from stepkit.base.typed.limits import MAX_DEPTH, MAX_DIGITS, has_too_many_digits
 from stepkit.step.state.walk import PLAIN_TYPES, walk
 
 _ABSENT = "(not set)"

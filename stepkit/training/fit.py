@@ -12,7 +12,7 @@ from stepkit.base.errors import Diverged, StepkitError, kind_of
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.compat.in_keras import keras_training
 from stepkit.data.sources.opening import EachPass
 from stepkit.driver.running import open_job, run_job

@@ -9,9 +9,9 @@ from steps import Half, Line, assert_same_run, fit, floats, gan_recipe, line_wit
 from tagger import Tagger, assert_matches, batches_of, by_hand, sentences
 
 import stepkit
-from stepkit.plans import snapshots
-from stepkit.plans.compiled_shapes import MOST_SHAPES
 from stepkit.plans.rewrites import per_device
+from stepkit.plans.tracing import snapshots
+from stepkit.plans.xla.compiled_shapes import MOST_SHAPES
 
 
 def is_compiled(x):

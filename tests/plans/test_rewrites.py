@@ -9,7 +9,7 @@ from steps import assert_close_weights, fit, trained
 
 import stepkit
 from stepkit.compat.in_tensorflow import tf_onednn
-from stepkit.optimize.shared_backward import share_backward_passes
+from stepkit.optimize.shortcuts.shared_backward import share_backward_passes
 from stepkit.plans.rewrites import cpu_products, matrices
 
 

@@ -15,9 +15,9 @@ from stepkit.data.sources.cached import CachedPass
 from stepkit.data.stream import Stream
 from stepkit.driver.timing import CallSizer
 from stepkit.optimize.gradients import Gradients, tensors_in
-from stepkit.plans.compiled import XlaPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
+from stepkit.plans.xla.compiled import XlaPlan
 
 
 class Twin(CallSizer):

@@ -13,7 +13,7 @@ from stepkit.data.batches import components, spec_of
 from stepkit.data.stream import Stream
 from stepkit.distribute.replicas import row_count
 from stepkit.plans.graph import GraphPlan
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.traced import TracedStep
 
 _BATCHES = 8
 _RUNS_OF_A_SHAPE = 2  # A second shows whether the values matter, as they do to a mask.

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from stepkit.checking.findings import Finding, fault, some_of
 from stepkit.plans.graph import GraphPlan
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws
 from stepkit.step.state.settings import Settings
 

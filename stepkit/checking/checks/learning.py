@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from stepkit.base.silence import IDLE_OPTIMIZER, parse_silence
+from stepkit.base.typed.silence import IDLE_OPTIMIZER, parse_silence
 from stepkit.checking.findings import Finding, fault, some_of, warning
 from stepkit.checking.probe import Probe, Subject, changed_keys, values_of
 from stepkit.checking.spy import Spy

@@ -13,7 +13,7 @@ from stepkit.checking.findings import Finding, fault, some_of
 from stepkit.checking.probe import Probe, are_same, unsaved
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
-from stepkit.plans.audit import changed_tables, raw_draws
+from stepkit.plans.tracing.audit import changed_tables, raw_draws
 from stepkit.step.state.inventory import Key
 from stepkit.step.state.settings import Settings
 from stepkit.store.checkpoint import read_checkpoint

@@ -13,9 +13,9 @@ from rich.console import Console
 from tyro.conf import UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
-from stepkit.base.clashes import flag_of
 from stepkit.base.errors import StepkitError
 from stepkit.base.recipe_files import find_recipe, import_recipe
+from stepkit.base.typed.clashes import flag_of
 from stepkit.cli import exits
 from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags

@@ -7,7 +7,7 @@ from typing import Annotated
 from tyro.conf import arg
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.limits import check_path_length
+from stepkit.base.typed.limits import check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.cli.stored_runs import RunFlags, opened

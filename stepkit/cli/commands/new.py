@@ -9,8 +9,8 @@ from typing import Annotated
 from tyro.conf import Positional, arg
 
 from stepkit.base.errors import StepkitError, listing, suggestion
-from stepkit.base.limits import check_path_length
 from stepkit.base.recipe_files import shipped_recipes
+from stepkit.base.typed.limits import check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import parse_all
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from tyro.conf import DisallowNone, arg
 
-from stepkit.base.limits import check_path
+from stepkit.base.typed.limits import check_path
 from stepkit.cli import exits
 from stepkit.cli.stored_runs import RunFlags, opened, parse_for_run
 from stepkit.inference.sampling.request import Request

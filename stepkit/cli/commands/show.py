@@ -12,7 +12,7 @@ from rich.text import Text
 from tyro.conf import Positional, arg
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.limits import check_path_length
+from stepkit.base.typed.limits import check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.report import text

@@ -11,7 +11,7 @@ from keras.src.losses import loss
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 
-from stepkit.base.borrowing import patched
+from stepkit.base.process.borrowing import patched
 from stepkit.compat.versions import minor_version
 
 _this_thread = threading.local()

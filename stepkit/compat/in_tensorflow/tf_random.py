@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import control_flow_v2_func_graphs, gen_random_ops
 
-from stepkit.base.borrowing import patched
+from stepkit.base.process.borrowing import patched
 from stepkit.compat.functions import unconverted
 
 Philox = dict[str, Any]  # The key, counter and alg of a stateless op.

@@ -12,7 +12,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 from tensorflow.python.ops import resource_variable_ops
 
-from stepkit.base.borrowing import borrowing
+from stepkit.base.process.borrowing import borrowing
 
 _KERAS_GENERATOR = "global_seed_generator"
 

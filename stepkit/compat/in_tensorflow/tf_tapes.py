@@ -11,7 +11,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import tape
 from tensorflow.python.framework import ops
 
-from stepkit.base.borrowing import patched
+from stepkit.base.process.borrowing import patched
 
 _this_thread = threading.local()
 _variable_accessed = tape.variable_accessed

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.data.images.inspection import inspection_of
 from stepkit.data.images.query import ImageQuery, Key, Name, Size
 from stepkit.data.images.reading import read_images

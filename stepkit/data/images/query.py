@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.data.images.pixels import Shape
 
 Name = str | Path

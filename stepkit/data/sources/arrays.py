@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.data.batches import FEED_BYTES, DeviceFeed, StackedFeed, components, feed_of_one, on_host
 from stepkit.data.buffers import taken
 from stepkit.data.device_feeds import copy_of, stays_on_the_host, window_on

@@ -21,7 +21,7 @@ import keras
 
 from stepkit.base.errors import RunFailed
 from stepkit.base.log import logger
-from stepkit.base.signals import pause_signals
+from stepkit.base.process.signals import pause_signals
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.data.batches import on_host
 from stepkit.data.sources.generators import Generators

@@ -11,8 +11,8 @@ from stepkit.driver.divergence.flaws import Flaw, Flaws
 from stepkit.driver.divergence.inputs import Culprit, culprit_in
 from stepkit.driver.divergence.replay import Moment
 from stepkit.driver.step_runner import StepRunner
-from stepkit.optimize.observing import value_of
-from stepkit.plans.understudy import Understudy
+from stepkit.optimize.monitoring.observing import value_of
+from stepkit.plans.xla.understudy import Understudy
 from stepkit.report import text
 
 _HUGE = 1e4  # For a weight.

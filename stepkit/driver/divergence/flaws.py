@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from stepkit.optimize.observing import Applied, Scratch, name_of, names_of_variables, value_of
+from stepkit.optimize.monitoring.observing import Applied, Scratch, name_of, names_of_variables, value_of
 from stepkit.step.state.inventory import Inventory
 
 

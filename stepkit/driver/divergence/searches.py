@@ -10,8 +10,8 @@ from stepkit.driver.divergence.anchor import CannotReplay
 from stepkit.driver.divergence.causes import Inquest
 from stepkit.driver.divergence.replay import STRAYS, Replay
 from stepkit.driver.step_runner import StepRunner
-from stepkit.optimize.health import first_not_finite
 from stepkit.optimize.loss_scale import SKIP_LIMIT, LossScale, scaling_of
+from stepkit.optimize.monitoring.health import first_not_finite
 from stepkit.step.state.inventory import Inventory, Key, backing
 
 

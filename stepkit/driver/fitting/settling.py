@@ -17,8 +17,8 @@ from stepkit.driver.fitting import host_memory, search
 from stepkit.optimize.micro_batches.splitting import Splitting
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.plan import Plan
-from stepkit.plans.task import Setup, Task
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.task import Setup, Task
+from stepkit.plans.tracing.traced import TracedStep
 
 _LASTING_OP = re.compile("PyFunc|EagerPyFunc|Iterator.*|Queue.*|Write.*")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepkit.base.errors import Diverged, RunFailed
 from stepkit.base.log import logger
-from stepkit.base.spans import parse_interval
+from stepkit.base.typed.spans import parse_interval
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import parts_of_other_workers
 from stepkit.driver.progress import Progress, as_saved

@@ -4,15 +4,15 @@ import math
 from typing import NamedTuple
 
 from stepkit.base.options import Options
-from stepkit.base.spans import parse_duration
+from stepkit.base.typed.spans import parse_duration
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress, planned_steps
 from stepkit.driver.step_runner import StepRunner
 from stepkit.plans.auto import choose
-from stepkit.plans.compiled import XlaEvaluation, XlaPlan
-from stepkit.plans.fused import FusedPlan
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.trials import Length
+from stepkit.plans.xla.compiled import XlaEvaluation, XlaPlan
+from stepkit.plans.xla.fused import FusedPlan
 
 _GUESSED_EPOCH = 200  # Steps, for data that does not tell its length.
 

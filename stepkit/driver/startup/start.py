@@ -7,7 +7,7 @@ from typing import Any
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
-from stepkit.base.silence import parse_silence
+from stepkit.base.typed.silence import parse_silence
 from stepkit.data.stream import Position, Stream
 from stepkit.driver.fitting.settling import settle_micro_batches
 from stepkit.driver.job import Job
@@ -32,7 +32,7 @@ from stepkit.driver.startup.same_job import require_same_job
 from stepkit.driver.step_runner import PythonSide, RunnerState, StepRunner
 from stepkit.mistakes.lookout import Lookout
 from stepkit.optimize.learning_rates import fixed_rates
-from stepkit.plans.task import Setup
+from stepkit.plans.tracing.task import Setup
 from stepkit.step.logs.metrics import Captions
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.base.borrowing import borrowing
 from stepkit.base.errors import StepkitError
+from stepkit.base.process.borrowing import borrowing
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.batches import as_tensors
 from stepkit.inference.outer_generators import warning_of_outer_generators

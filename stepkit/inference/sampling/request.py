@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.inference.seeds import check_seed
 
 DEFAULT_COUNT = 64

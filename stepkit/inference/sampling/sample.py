@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
-from stepkit.base.limits import check_path
 from stepkit.base.recipe import Recipe
+from stepkit.base.typed.limits import check_path
 from stepkit.inference.load import load_with_recipe
 from stepkit.inference.outputs import paths_in
 from stepkit.inference.sampling.draw import Draw, drawing

@@ -11,14 +11,14 @@ from stepkit.base.errors import StepkitError
 from stepkit.compat.in_tensorflow.tf_random import UNCOUNTED_LOOP
 from stepkit.distribute.replicas import part_of, replica_count, row_count
 from stepkit.optimize.gradients import Gradients, added
-from stepkit.optimize.kernels import let_leaky_relus_fuse
 from stepkit.optimize.micro_batches.cutting import Stretch, cuts_alike, piece_of, stretches
 from stepkit.optimize.micro_batches.joining import joined, map_joinable
 from stepkit.optimize.micro_batches.piles import Pile, dense_parts
 from stepkit.optimize.micro_batches.sizes import is_sized_by_values
 from stepkit.optimize.micro_batches.splitting import may_loop
 from stepkit.optimize.passes import Passes
-from stepkit.optimize.shared_backward import share_backward_passes
+from stepkit.optimize.shortcuts.kernels import let_leaky_relus_fuse
+from stepkit.optimize.shortcuts.shared_backward import share_backward_passes
 
 
 class _Result(NamedTuple):

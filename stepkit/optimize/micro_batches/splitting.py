@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
-from stepkit.base.spans import is_count
+from stepkit.base.typed.spans import is_count
 from stepkit.distribute.replicas import replica_count, require_rows, row_count, working_apart
 
 

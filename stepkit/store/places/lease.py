@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from stepkit.base.errors import RunFailed, StepkitError
 from stepkit.base.log import logger
-from stepkit.base.spans import seconds_from
+from stepkit.base.typed.spans import seconds_from
 from stepkit.store.places.holders import LEASE, RENEWALS, SECONDS, Holder, holder_of, now, read_holder, watch
 from stepkit.store.places.place import Place, create, names_in, overwrite
 from stepkit.store.places.processes import machine

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.limits import check_path_length
+from stepkit.base.typed.limits import check_path_length
 from stepkit.base.urls import is_collapsed_url, is_url
 from stepkit.store.files import PARTIAL, flush_to_disk
 from stepkit.store.places.remote import Remote

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 from stepkit.base.errors import RunFailed, StepkitError
-from stepkit.base.spans import seconds_from
+from stepkit.base.typed.spans import seconds_from
 from stepkit.base.urls import Url
 from stepkit.store.commits import CHECKPOINTS
 from stepkit.store.files import writing_to

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
-from stepkit.optimize.observing import is_scratch
-from stepkit.plans.task import Task
-from stepkit.plans.traced import TracedStep
+from stepkit.optimize.monitoring.observing import is_scratch
+from stepkit.plans.tracing.task import Task
+from stepkit.plans.tracing.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws
 from stepkit.step.state.fixed import is_fixed
 from stepkit.step.state.inventory import replica_parts

@@ -11,7 +11,7 @@ import tensorflow as tf
 from stepkit.base.epoch import Values
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_keras.nested_optimizers import updating_optimizers, with_inner_optimizers
-from stepkit.optimize.observing import Applied, Scratch, name_of, names_of_variables, value_of
+from stepkit.optimize.monitoring.observing import Applied, Scratch, name_of, names_of_variables, value_of
 from stepkit.step.state.inventory import Inventory, backing
 
 _MEANS = ("grad_norm", "update_ratio")

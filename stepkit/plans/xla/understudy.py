@@ -5,10 +5,10 @@ from typing import Any
 
 from stepkit.data.sources.nothing import NoData
 from stepkit.data.stream import Stream
-from stepkit.optimize.observing import Observer
-from stepkit.plans.compiled import XlaPlan
+from stepkit.optimize.monitoring.observing import Observer
 from stepkit.plans.plan import Plan
-from stepkit.plans.task import Task
+from stepkit.plans.tracing.task import Task
+from stepkit.plans.xla.compiled import XlaPlan
 
 
 class Understudy:

@@ -8,17 +8,17 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
-from stepkit.base.memory import release_freed_memory
+from stepkit.base.process.memory import release_freed_memory
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
 from stepkit.data.stream import Stream
-from stepkit.plans.compiled_shapes import CompiledShapes, may_vary
 from stepkit.plans.graph import Feed, GraphPlan
-from stepkit.plans.guard import Guard, checked_ops
 from stepkit.plans.loops import Step
-from stepkit.plans.task import Task
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.task import Task
+from stepkit.plans.tracing.traced import TracedStep
+from stepkit.plans.xla.compiled_shapes import CompiledShapes, may_vary
+from stepkit.plans.xla.guard import Guard, checked_ops
 
 _DRAW = re.compile("Rng|Stateless(?!If|While|Case)")
 

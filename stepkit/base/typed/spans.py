@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from stepkit.base.errors import StepkitError, shown
-from stepkit.base.limits import has_too_many_digits
+from stepkit.base.typed.limits import has_too_many_digits
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NUMBER = r"\d+\.?\d*|\.\d+"

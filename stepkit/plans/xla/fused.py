@@ -1,9 +1,9 @@
 """The `fused` plan: XLA compiles the loop too, over arrays that stay on the device."""
 
 from stepkit.data.batches import DeviceFeed
-from stepkit.plans.compiled import XlaPlan
 from stepkit.plans.graph import Feed
-from stepkit.plans.traced import TracedStep
+from stepkit.plans.tracing.traced import TracedStep
+from stepkit.plans.xla.compiled import XlaPlan
 
 
 class FusedPlan(XlaPlan):

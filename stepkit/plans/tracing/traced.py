@@ -14,15 +14,15 @@ import tensorflow as tf
 from stepkit.compat.in_tensorflow.tf_graphs import branching, is_stateful, nodes_in
 from stepkit.data.specs import with_few_rows_open
 from stepkit.distribute.devices import first_gpu
-from stepkit.optimize.kernels import let_leaky_relus_fuse
-from stepkit.optimize.shared_backward import share_backward_passes
-from stepkit.plans.guard import Guard
+from stepkit.optimize.shortcuts.kernels import let_leaky_relus_fuse
+from stepkit.optimize.shortcuts.shared_backward import share_backward_passes
 from stepkit.plans.loops import CALL_SPEC, Step
 from stepkit.plans.rewrites.cpu_products import with_fast_products
 from stepkit.plans.rewrites.per_device import PerDevice
-from stepkit.plans.snapshots import snapshot_on_disk
-from stepkit.plans.task import Task
+from stepkit.plans.tracing.snapshots import snapshot_on_disk
+from stepkit.plans.tracing.task import Task
 from stepkit.plans.variants import Answer, Fork, explore, leaves, periods
+from stepkit.plans.xla.guard import Guard
 from stepkit.step.building import building_outside_the_graph
 
 _UNDOABLE_OP = re.compile(

@@ -20,11 +20,11 @@ from stepkit.distribute.replicas import row_count, split, sum_over_replicas
 from stepkit.mistakes.batch_keys import naming_batch_keys
 from stepkit.mistakes.lookout import Lookout
 from stepkit.optimize.applying import naming_untrained, summing_first
-from stepkit.optimize.fused_batch_norm import normalising_with_kernels
-from stepkit.optimize.kernels import Use, using_kernels
 from stepkit.optimize.micro_batches.splitting import Splitting, splitting_by
-from stepkit.optimize.observing import Observer, observed_by
+from stepkit.optimize.monitoring.observing import Observer, observed_by
 from stepkit.optimize.recomputation import recomputing_alike
+from stepkit.optimize.shortcuts.fused_batch_norm import normalising_with_kernels
+from stepkit.optimize.shortcuts.kernels import Use, using_kernels
 from stepkit.plans.variants import Answer
 from stepkit.step.logs.sums import Slot, Sums, parts_of
 from stepkit.step.randomness import Seeder

@@ -1,0 +1,1 @@
+"""What the whole process shares: borrowed settings, signals and memory."""

@@ -1,0 +1,1 @@
+"""What a user types into an option or a flag, and what was meant by it."""

@@ -1,0 +1,1 @@
+"""Looks at the weights and the updates, and changes neither."""

@@ -1,0 +1,1 @@
+"""One call of a step's method, and its graphs."""
