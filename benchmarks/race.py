@@ -8,14 +8,17 @@ With --fit, it races stepkit.fit against Model.fit on one compiled model.
 import argparse
 import importlib
 import importlib.util
+import itertools
 import os
 import random
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -102,27 +105,35 @@ def is_worth_trying(workload: Workload, setting: dict[str, Any]) -> bool:
 
 
 def best_of(name: str, peer: Peer, workload: Workload, stack: ExitStack) -> Entrant | None:
-    """Each setting meets the best so far, so that no more than two are in memory."""
+    """Settings compile two at a time. Then each meets the best so far, so that few are in memory."""
     (library, settings), best = peer, None
-    for setting in settings if importlib.util.find_spec(library.partition("_")[0]) else []:
-        if not is_worth_trying(workload, setting):
-            continue
-        entrant = Entrant(setting, stack.enter_context(closing(enter(library, workload, setting))))
-        try:
-            entrant.child.turn()  # It compiles.
-        except ChildFailed as error:
-            print(f"{name} with {setting} fails: {str(error)[:200]}")
-            continue
-        if best is not None:
-            best, entrant = (entrant, best) if beats(entrant, best) else (best, entrant)
-            entrant.child.close()
-        best = best or entrant
+    if not importlib.util.find_spec(library.partition("_")[0]):
+        return None
+    settings = [each for each in settings if is_worth_trying(workload, each)]
+    for pair in (settings[start : start + 2] for start in range(0, len(settings), 2)):
+        entrants = [Entrant(each, stack.enter_context(closing(enter(library, workload, each)))) for each in pair]
+        with ThreadPoolExecutor() as pool:
+            are_ready = list(pool.map(partial(compiles, name), entrants))
+        for entrant in itertools.compress(entrants, are_ready):
+            if best is not None:
+                best, entrant = (entrant, best) if beats(entrant, best) else (best, entrant)
+                entrant.child.close()
+            best = best or entrant
     return best
+
+
+def compiles(name: str, entrant: Entrant) -> bool:
+    try:
+        entrant.child.turn()
+    except ChildFailed as error:
+        print(f"{name} with {entrant.setting} fails: {str(error)[:200]}")
+        return False
+    return True
 
 
 def beats(entrant: Entrant, best: Entrant) -> bool:
     ratios = [entrant.child.turn() / best.child.turn()]
-    while len(ratios) < QUALIFYING_ROUNDS and 0.7 < ratios[0] < 1 / 0.7:
+    while len(ratios) < QUALIFYING_ROUNDS and 0.85 < ratios[0] < 1 / 0.85:
         ratios.append(entrant.child.turn() / best.child.turn())
     return statistics.median(ratios) > 1
 

@@ -36,8 +36,7 @@ def start(
         raise StepkitError(f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
     with quiet_start():
         gpus = tf.config.get_visible_devices("GPU")
-    if not gpus:
-        reuse_freed_memory(core_count())
+    tune_allocator()
     if not tf_runtime.runtime_has_started():
         _configure(gpus, threads or usual_threads or default_threads())
     elif threads not in (None, thread_count()):
@@ -57,6 +56,11 @@ def start(
 
 def thread_count() -> int:
     return _chosen_threads() or core_count()
+
+
+def tune_allocator(micro_batches: int = 1) -> None:
+    if not tf.config.get_visible_devices("GPU"):
+        reuse_freed_memory(micro_batches)
 
 
 def core_count() -> int:

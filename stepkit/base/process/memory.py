@@ -3,15 +3,17 @@
 import ctypes
 import os
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_CORES_AN_ARENA = 4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT = 2**25  # The most that glibc allows.
 
 
-def reuse_freed_memory(cores: int) -> None:
-    """Each step frees what the next needs again. Left alone, glibc gives each thread a heap of its own, so that one
-    grows while another has room, and hands pages back to the system only to fault them in again.
+def reuse_freed_memory(pieces: int) -> None:
+    """Each step frees what the next needs again. Left alone, glibc hands pages back only to fault them in again.
+
+    Each thread keeps its own, so a tensor that is too large to keep is also too large in `pieces` micro-batches.
+    One heap for all threads would keep less, but makes small steps a fifth slower.
     """
-    sizes = {_TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: 2**25, _ARENA_MAX: max(1, cores // _CORES_AN_ARENA)}
+    sizes = {_TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: _LARGEST_KEPT // pieces}
     if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         for setting, size in sizes.items():
             _call("mallopt", setting, size)

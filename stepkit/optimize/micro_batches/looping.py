@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.compat.in_tensorflow.tf_random import UNCOUNTED_LOOP
+from stepkit.distribute.devices import tune_allocator
 from stepkit.distribute.replicas import part_of, replica_count, row_count
 from stepkit.optimize.gradients import Gradients, added
 from stepkit.optimize.micro_batches.cutting import Stretch, cuts_alike, piece_of, stretches
@@ -36,6 +37,7 @@ class _Unlike(StepkitError):
 
 def run_in_pieces(passes: Passes, batch: Any, count: int) -> Any:
     """Gives the joined outputs."""
+    tune_allocator(count)
     loops = count > 2 and may_loop() and cuts_alike(batch, count)
 
     def run(index: int) -> _Result:
