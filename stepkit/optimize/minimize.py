@@ -66,5 +66,6 @@ def minimize(
             outputs = run_in_pieces(passes, batch, count)
     summed = sum_over_replicas([objective.gradients() for objective in passes.objectives])
     for objective, gradients in zip(passes.objectives, summed, strict=True):
-        apply_summed(objective.optimizer, list(map(without_repeated_rows, gradients)), objective.variables)
+        merged = list(map(without_repeated_rows, gradients, objective.variables))
+        apply_summed(objective.optimizer, merged, objective.variables)
     return outputs

@@ -9,6 +9,7 @@ from steps import Line, Scale, fit, floats, line_with, mlp, points, trained
 
 import stepkit
 from stepkit import Mean, StepkitError, Weighted
+from stepkit.optimize.gradients import unique_rows
 
 
 def weight_after(forward, batch, **options):
@@ -178,6 +179,15 @@ def test_repeated_rows_of_a_sparse_gradient_are_merged(devices):
         devices=devices,
     )
     np.testing.assert_allclose(model.get_weights()[0][:, 0], [0, -0.894, 0, -0.447], atol=1e-3)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("count", [0, 1, 200])
+def test_rows_are_merged_in_the_order_of_tf_unique(count, is_compiled):
+    ids = tf.constant(np.random.default_rng(0).integers(0, 50, count))
+    function = tf.function(lambda ids: unique_rows(ids, 50), jit_compile=is_compiled).get_concrete_function(ids)
+    assert [each.numpy().tolist() for each in function(ids)] == [each.numpy().tolist() for each in tf.unique(ids)]
+    assert "Unique" not in {op.type for op in function.graph.get_operations()}
 
 
 def test_a_loss_scale_optimizer_scales_and_skips(devices):

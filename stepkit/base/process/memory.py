@@ -4,7 +4,8 @@ import ctypes
 import os
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT = 2**25  # The most that glibc allows.
+_KEPT_BY_ANY_THREAD = 2**25  # Only the main thread keeps blocks far over this, and old versions of glibc none.
+_KEPT = 2**28  # XLA takes the memory of a whole call as one block.
 
 
 def reuse_freed_memory(pieces: int) -> None:
@@ -13,10 +14,11 @@ def reuse_freed_memory(pieces: int) -> None:
     Each thread keeps its own, so a tensor that is too large to keep is also too large in `pieces` micro-batches.
     One heap for all threads would keep less, but makes small steps a fifth slower.
     """
-    sizes = {_TRIM_THRESHOLD: 2**30, _MMAP_THRESHOLD: _LARGEST_KEPT // pieces}
     if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
-        for setting, size in sizes.items():
-            _call("mallopt", setting, size)
+        _call("mallopt", _TRIM_THRESHOLD, 2**30)
+        _call("mallopt", _MMAP_THRESHOLD, _KEPT_BY_ANY_THREAD // pieces)
+        if pieces == 1:
+            _call("mallopt", _MMAP_THRESHOLD, _KEPT)
 
 
 def release_freed_memory() -> None:
