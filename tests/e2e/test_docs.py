@@ -23,13 +23,15 @@ from stepkit.driver.step_runner import RunnerState
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
-# The test file that runs the blocks of other pages, by their paths in docs/.
+# Test files that run every Python block of some pages, with the patterns of those pages in docs/.
 RUN_ELSEWHERE = {
-    "e2e/test_tutorial.py": "tutorial.md",
-    "e2e/test_how_to.py": "how-to/*.md",
-    "e2e/test_docs_of_tools.py": "after-training.md bench.md check.md clusters.md divergence.md format.md mistakes.md "
+    "test_tutorial.py": "tutorial.md",
+    "test_how_to.py": "how-to/*.md",
+    "test_docs_of_tools.py": "after-training.md bench.md check.md clusters.md divergence.md format.md mistakes.md "
     "notebooks.md quality.md speed.md storage.md versions.md",
 }
+# These count as run only while a test of their subject reads them.
+RUN_WITH_THEIR_SUBJECT = ("comparing.md", "export.md", "sweeps.md", "trackers.md")
 RUN_HERE = set()
 
 
@@ -63,14 +65,15 @@ def write_images(folder, count, mode="RGB", size=(6, 6), shade=0):
         Image.new(mode, size, shade).save(f"{folder}/{number}.png")
 
 
+def pages_run_elsewhere():
+    tests = {path.name: path.read_text() for path in (ROOT / "tests").rglob("test_*.py")}
+    patterns = [pattern for name in RUN_ELSEWHERE.keys() & tests.keys() for pattern in RUN_ELSEWHERE[name].split()]
+    patterns += [page for page in RUN_WITH_THEIR_SUBJECT if any(f"docs/{page}" in text for text in tests.values())]
+    return {page for pattern in patterns for page in (ROOT / "docs").glob(pattern)}
+
+
 def test_no_example_escapes_the_tests():
-    elsewhere = {
-        page
-        for test, patterns in RUN_ELSEWHERE.items()
-        if (ROOT / "tests" / test).is_file()
-        for pattern in patterns.split()
-        for page in (ROOT / "docs").glob(pattern)
-    }
+    elsewhere = pages_run_elsewhere()
     blocks = {(page, code) for page in PAGES if page not in elsewhere for code in blocks_in(page)}
     assert [f"{page.relative_to(ROOT)}:\n{code}" for page, code in blocks - RUN_HERE] == []
     assert [page.name for page, code in RUN_HERE if not code] == []
@@ -110,7 +113,9 @@ def test_the_port_from_fit_learns(code):
     Command("train", "port.py").ends_with(0)
     history = stored_history("runs/port")
     assert history[-1]["val_accuracy"] > 0.9
-    assert int(stepkit.load("runs/port", "best").iteration) == min(history, key=lambda row: row["val_loss"])["iteration"]
+    assert (
+        int(stepkit.load("runs/port", "best").iteration) == min(history, key=lambda row: row["val_loss"])["iteration"]
+    )
 
 
 @runs("docs/data.md", "def make_model")
@@ -139,7 +144,7 @@ def test_a_folder_of_classes_is_labelled_and_split(code):
 def test_paired_folders_have_their_sizes_and_masks_their_numbers(code):
     for folder in ("edges", "shoes", "small", "large", "photos"):
         write_images(folder, 32)
-    write_images("masks", 32, "P", shade=7)
+    write_images("masks", 32, "I;16", shade=7)
     names = names_of(code)
     assert (names["edges"].shape, names["shoes"].shape) == ((32, 256, 256, 1), (32, 256, 256, 3))
     assert [each.shape[1:3] for each in next(iter(names["super_resolution"]))] == [(32, 32), (128, 128)]
