@@ -22,7 +22,7 @@ class Config:
     latent_dim: int = 64  # Length of the noise vector.
     lr: float = 1e-3  # Learning rate of both networks.
     augment: bool = True  # Whether the discriminator's images are changed more, the more it overfits.
-    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid, with this feature extractor: random, inception or hf://owner/name.
     fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 

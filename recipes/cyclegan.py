@@ -19,7 +19,7 @@ class Config:
     other: str | None = None  # The second set. Default: outlines of the images that training leaves out of the first.
     lr: float = 1e-3  # Learning rate of all four networks.
     cycle: float = 10.0  # Weight of the loss after a round trip.
-    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid, with this feature extractor: random, inception or hf://owner/name.
     fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 

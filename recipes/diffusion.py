@@ -20,7 +20,7 @@ class Config:
     width: int = 24  # Channels of the first level.
     lr: float = 3e-3  # Learning rate.
     sampling_steps: int = 20  # From noise to an image.
-    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid, with this feature extractor: random, inception or hf://owner/name.
     fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 

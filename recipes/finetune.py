@@ -26,7 +26,7 @@ class Config:
     classes: int = 10  # At least as many as the data has.
     frozen_epochs: int = 1  # In these, only the head learns.
     lora: int = 0  # After them, train LoRA weights of this rank. With 0, train the whole backbone.
-    lr: float = 1e-3  # The head alone takes 5 times this, a pretrained convnet 1/4, and a transformer 1/30.
+    lr: float = 1e-3  # Base rate. It is scaled by 5 for the head alone, 1/4 for a convnet, 1/30 for a transformer.
     pretrained: bool = True  # Without, the same architecture trains from scratch, with no frozen stage.
 
 

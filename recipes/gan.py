@@ -18,7 +18,7 @@ class Config:
     batch_size: int = 64  # Images per step, over all devices.
     latent_dim: int = 64  # Length of the noise vector.
     lr: float = 1e-3  # Learning rate of both networks.
-    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid, with this feature extractor: random, inception or hf://owner/name.
     fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 

@@ -19,7 +19,7 @@ class Config:
     latent_dim: int = 16  # Length of the code.
     lr: float = 2e-3  # Learning rate.
     decay: float = 1e-3  # Weight of an L2 penalty on the decoder.
-    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid, with this feature extractor: random, inception or hf://owner/name.
     fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 

@@ -20,7 +20,7 @@ class Config:
     lr: float = 2e-3  # Learning rate of both networks.
     critic_steps: int = 5  # For each step of the generator.
     penalty: float = 10.0  # Weight of the gradient penalty.
-    # Log val_fid in the features of this: random, inception or hf://owner/name.
+    # Log val_fid, with this feature extractor: random, inception or hf://owner/name.
     fid: str | None = field(default=None, metadata={"reaches_step": True})
 
 

@@ -79,10 +79,19 @@ def test_no_example_escapes_the_tests():
     assert [page.name for page, code in RUN_HERE if not code] == []
 
 
-@runs("README.md", "class Classifier")
-def test_the_recipe_in_the_readme_learns(code):
+@runs("README.md", "class GAN")
+def test_the_gan_in_the_readme_learns_where_the_clothes_are(code):
+    Path("my_gan.py").write_text(code)
+    Command(*re.search(r"`stepkit (train my_gan\.py .*?)`", (ROOT / "README.md").read_text())[1].split()).ends_with(0)
+    drawn = stepkit.load("runs/my_gan").g(np.random.default_rng(0).normal(size=(500, 64))).numpy()
+    real = stepkit.images("sample", 64).arrays / 255
+    assert np.corrcoef(drawn.mean(0).ravel(), real.mean(0).ravel())[0, 1] > 0.8 and drawn.std(0).mean() > 0.1
+
+
+@runs("docs/index.md", "class Classifier")
+def test_the_first_recipe_learns(code):
     Path("classifier.py").write_text(code)
-    command = re.search(r"`stepkit (train classifier\.py .*?)`", (ROOT / "README.md").read_text())[1]
+    command = re.search(r"`stepkit (train classifier\.py .*?)`", (ROOT / "docs/index.md").read_text())[1]
     Command(*command.split()).ends_with(0)
     assert stored_history("runs/classifier")[-1]["val_accuracy"] > 0.7
 
