@@ -103,6 +103,12 @@ def listing(names: Iterable[str]) -> str:
     return ", ".join(sorted(names)) or "none"
 
 
+def some_of(names: Iterable[object], most: int = 4) -> str:
+    """The first few, and how many more there are."""
+    distinct = list(dict.fromkeys(map(str, names)))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most:,} more" if len(distinct) > most else "")
+
+
 def kind_of(value: object) -> str:
     """The type of a value, as it reads in a message: 'a list', 'an int'."""
     if value is None:

@@ -12,5 +12,9 @@ def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
     except ImportError as error:
         raise StepkitError(
             f"{needed_by} needs {module}, which cannot be imported ({str(error).rstrip('.')}). "
-            f'Run: pip install "stepkit[{extra}]"'
+            + how_to_install(f"stepkit[{extra}]")
         ) from None
+
+
+def how_to_install(requirement: str) -> str:
+    return f'Run: pip install "{requirement}"'

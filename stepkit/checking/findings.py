@@ -1,7 +1,6 @@
 """What a check has to say."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,11 +37,6 @@ def fault(check: str, message: str) -> Finding:
 
 def warning(check: str, message: str) -> Finding:
     return Finding(check, "warning", message)
-
-
-def some_of(names: Iterable[object], most: int = 4) -> str:
-    distinct = list(dict.fromkeys(map(str, names)))
-    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
 
 
 def in_words(error: Exception) -> str:

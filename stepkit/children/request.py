@@ -15,6 +15,7 @@ from stepkit.base.errors import StepkitError, kind_of, listing
 from stepkit.base.options import OPTION_NAMES, override
 from stepkit.base.recipe import Recipe
 from stepkit.base.recipe_files import find_recipe, import_recipe
+from stepkit.base.typed.fields import field_names
 from stepkit.base.typed.spellings import did_you_mean
 from stepkit.children.parcel import Parcel, pack
 from stepkit.children.setting import RecipeFile
@@ -31,8 +32,7 @@ class Request:
 
     @property
     def fields(self) -> list[str]:
-        fields = dataclasses.fields(self.recipe.config) if dataclasses.is_dataclass(self.recipe.config) else ()
-        return [each.name for each in fields if each.init]
+        return field_names(self.recipe.config)
 
     @contextmanager
     def source(self, **unused: Any) -> Iterator[RecipeFile | Parcel]:

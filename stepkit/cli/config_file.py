@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
 from stepkit.base.options import OPTION_NAMES, Options
+from stepkit.base.typed.fields import field_names as field_names
 from stepkit.base.typed.limits import check_path
 from stepkit.base.typed.spellings import did_you_mean
 from stepkit.cli.toml_file import read_toml
@@ -64,11 +65,6 @@ def _once_each(path: Path, entries: Iterable[_Entry]) -> dict[str, Any]:
             raise StepkitError(f"{path} gives {name} twice: as {places[name]}, and as {place}. Keep one.")
         values[name], places[name] = value, place
     return values
-
-
-def field_names(holder: Any) -> list[str]:
-    """The fields that a flag or a key can set."""
-    return [each.name for each in dataclasses.fields(holder) if each.init] if dataclasses.is_dataclass(holder) else []
 
 
 def _require_known(path: Path, keys: Iterable[str], names: list[str], prefix: str) -> None:

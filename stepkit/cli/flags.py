@@ -11,7 +11,8 @@ import tyro
 from stepkit.base.errors import StepkitError
 from stepkit.base.options import OPTION_NAMES, Options
 from stepkit.base.typed.clashes import flag_of
-from stepkit.cli.config_file import field_names, read_config_file
+from stepkit.base.typed.fields import field_names
+from stepkit.cli.config_file import read_config_file
 from stepkit.cli.parsing import parse_with_tyro, refuse_unknown, spellings_beside
 
 TRAIN_FLAGS = ("config", *OPTION_NAMES)
@@ -28,16 +29,25 @@ class _DefaultInt(int):
 
 
 def parse_flags(
-    arguments: Sequence[str], options: Options | None, config: Any, *, prog: str, description: str
+    arguments: Sequence[str],
+    options: Options | None,
+    config: Any,
+    *,
+    prog: str,
+    description: str,
+    own: Sequence[str] = (),
 ) -> tuple[dict[str, Any], Any]:
-    """The options that the flags and their `--config` file set, and the config with what they say."""
+    """The options that the flags and their `--config` file set, and the config with what they say.
+
+    `own` names the flags that the command has already taken out, since a mistyped one is left in.
+    """
     fields = field_names(config)
     file, arguments = parse_with_tyro(spellings_beside(_ConfigFile, fields), arguments, prog=prog, add_help=False)
     filed, config = ({}, config) if file.config is None else read_config_file(file.config, config)
     defaults = {} if options is None else {name: getattr(options, name) for name in OPTION_NAMES} | filed
     description += f" {flag_of('config', fields)} FILE.toml sets any of these, and flags win over it."
     try:
-        changes, config = _parse(arguments, defaults, config, prog, description)
+        changes, config = _parse(arguments, defaults, config, prog, description, own)
     except NameError as error:
         raise StepkitError(
             f"The config's types make its flags, but {error}. Import that at the top of the recipe, "
@@ -48,7 +58,7 @@ def parse_flags(
 
 
 def _parse(
-    arguments: Sequence[str], defaults: dict[str, Any], config: Any, prog: str, description: str
+    arguments: Sequence[str], defaults: dict[str, Any], config: Any, prog: str, description: str, own: Sequence[str]
 ) -> tuple[dict[str, Any], Any]:
     fields = field_names(config)
     defaults = {name: _DefaultInt(value) if type(value) is int else value for name, value in defaults.items()}
@@ -61,7 +71,7 @@ def _parse(
     if unknown and fields:
         long_form, unknown = parse_with_tyro([_grouped("config", config=config)], unknown, prog=prog)
         config = long_form.config
-    known = [*_flags_of(config, ""), *(flag_of(name, fields) for name in defaults)]
+    known = [*_flags_of(config, ""), *(flag_of(name, fields) for name in (*defaults, *own))]
     refuse_unknown(unknown, known, prog)
     values = {name: getattr(parsed.options, name) for name in defaults}
     return {name: value for name, value in values.items() if value is not defaults[name]}, _derived_anew(config)

@@ -12,7 +12,8 @@ from tyro.conf import DisallowNone, Positional, arg
 from stepkit.base.options import Options
 from stepkit.base.recipe import Recipe
 from stepkit.base.recipe_files import import_named_recipe, import_recipe
-from stepkit.cli.config_file import field_names
+from stepkit.base.typed.clashes import explain_own_flag
+from stepkit.base.typed.fields import field_names
 from stepkit.cli.flags import parse_flags
 from stepkit.cli.parsing import (
     Flags,
@@ -64,7 +65,7 @@ def parse_for_run(
     run = place_of(first_operand(kind, arguments, prog=prog))
     fields = _clashing_fields(run, flag_names(kind), arguments, prog)
     for name in (name for name in never_yielded if name in fields):
-        print(f"Note: --{name} is stepkit's own. The config's field is --config.{name}.", file=sys.stderr)
+        explain_own_flag(name)
     return parse_command(kind, arguments, [name for name in fields if name not in never_yielded], prog=prog)
 
 
@@ -101,7 +102,7 @@ def opened(asked: RunFlags, flags: Sequence[str] = (), *, only_marked: bool = Fa
     from stepkit.report.reporter import reporting
 
     def reconfigure(config: Any) -> Any:
-        changed = _with_flags(config, flags) if flags else config
+        changed = _with_flags(config, flags, flag_names(type(asked))) if flags else config
         return with_marked_fields(config, changed) if only_marked else changed
 
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
@@ -126,5 +127,5 @@ def config_with(loaded: "Loaded", flags: Sequence[str]) -> Any:
     return _with_flags(loaded.recipe.config, flags)
 
 
-def _with_flags(config: Any, flags: Sequence[str]) -> Any:
-    return parse_flags(flags, None, config, prog="stepkit train RECIPE", description="")[1]
+def _with_flags(config: Any, flags: Sequence[str], own: Sequence[str] = ()) -> Any:
+    return parse_flags(flags, None, config, prog="stepkit train RECIPE", description="", own=own)[1]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from stepkit.base.process.borrowing import borrowing
 from stepkit.compat.in_tensorflow import tf_graphs
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,6 +34,13 @@ def helpers_inlined(step: Any) -> Iterator[None]:
     }
     uncompiled = {name: inlined(each) for name, each in helpers.items() if not tf_graphs.is_xla_compiled(each)}
     with shadowed(step, uncompiled):
+        yield
+
+
+@contextmanager
+def functions_run_eagerly() -> Iterator[None]:
+    with borrowing("eager functions", tf.config.functions_run_eagerly, tf.config.run_functions_eagerly):
+        tf.config.run_functions_eagerly(True)
         yield
 
 

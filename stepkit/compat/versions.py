@@ -71,5 +71,5 @@ def _installed() -> str:
 
 
 def _fix() -> str:
-    caps = " ".join(f"'{module.__name__}<{major}.{minor + 1}'" for module, (major, minor) in NEWEST_TESTED.items())
+    caps = " ".join(f'"{module.__name__}<{major}.{minor + 1}"' for module, (major, minor) in NEWEST_TESTED.items())
     return f"Upgrade stepkit, or install versions that it is tested with: pip install {caps}"

@@ -119,6 +119,10 @@ def rows_of(leaf: Any, begin: Any, end: Any) -> Any:
     return leaf[begin:end]
 
 
+def first_rows(batch: Any, count: Any) -> Any:
+    return tf.nest.map_structure(lambda leaf: rows_of(leaf, 0, count), batch)
+
+
 def split(strategy: tf.distribute.Strategy, batch: Any, *, is_own_rows: bool) -> Any:
     """Each local replica's share of a global batch, or of a batch that holds only this worker's rows."""
     if strategy.num_replicas_in_sync == 1 or batch is None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, shown
 from stepkit.base.recipe import Parts, Recipe
 from stepkit.base.selection import parse_selection
 from stepkit.compat.numerics import computing_with
@@ -135,7 +135,9 @@ def _lacks_some_of(checkpoint: Checkpoint, inventory: Inventory) -> bool:
 
 def _choose(path: Place, which: str) -> tuple[Place, Checkpoint]:
     if which not in ("last", "best"):
-        raise StepkitError(f"which is {which!r}. Give 'last' or 'best', or the folder of one checkpoint as the run.")
+        raise StepkitError(
+            f"which is {shown(which)}. Give 'last' or 'best', or the folder of one checkpoint as the run."
+        )
     where, checkpoint = find_checkpoint(path)
     if which == "last":
         return where, checkpoint

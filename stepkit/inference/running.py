@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, shown
 from stepkit.base.typed.spans import is_count
 from stepkit.compat.advice import explaining_tensorflow
 from stepkit.compat.global_rng import IsolatedRng
@@ -98,7 +98,7 @@ def _running(
 ) -> Iterator[tuple[Traces, Stream]]:
     record, origin = record_of(step), origin_of(step)
     if steps is not None and not is_count(steps):
-        raise StepkitError(f"steps is {steps!r}. Give a whole number, 1 or more.")
+        raise StepkitError(f"steps is {shown(steps)}. Give a whole number, 1 or more.")
     check_seed(seed)
     if (method := record.method(name)) is None:
         raise StepkitError(f"{record.name} has no {name} method. Add `def {name}(self, batch)`.")

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError, readable, suggestion
+from stepkit.base.extras import how_to_install
 from stepkit.compat.global_rng import IsolatedRng
 
 Network = Callable[[tf.Tensor], tf.Tensor]
@@ -68,7 +69,7 @@ def _saved_model(path: Path) -> Network:
 
 
 def _from_hub(name: str) -> Network:
-    with _loading("KerasHub cannot be imported", 'Run: pip install "stepkit[hub]"'):
+    with _loading("KerasHub cannot be imported", how_to_install("stepkit[hub]")):
         import keras_hub
     with _loading(f"KerasHub cannot load {name}", "Give a model of images, as hf://owner/name or a folder."):
         size, scale, offset = _preparation(keras_hub, name)

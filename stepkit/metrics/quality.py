@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, shown
 from stepkit.base.typed.spans import is_count
 from stepkit.metrics.comparison import Comparison
 from stepkit.metrics.distances import frechet_distance, kernel_distance, share_covered
@@ -84,7 +84,7 @@ class KID(Comparison):
 class _Coverage(Comparison):
     def __init__(self, extractor: Any, k: int, real: Any, name: str) -> None:
         if not is_count(k):
-            raise StepkitError(f"k is {k!r}. Give a whole number of neighbours, 1 or more.")
+            raise StepkitError(f"k is {shown(k)}. Give a whole number of neighbours, 1 or more.")
         self.k, self._fewest = int(k), int(k) + 1
         super().__init__(extractor, real, name, Rows)
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from stepkit.base.errors import some_of
 from stepkit.base.typed.silence import TRAINING_MODE
 from stepkit.compat.in_keras.keras_internals import sublayers
 from stepkit.mistakes.mistake import Mistake
@@ -43,14 +44,13 @@ class Modes:
             if id(layer) not in pinned and self._is_trained(key, trained):
                 by_model[key.owner.name][key] = _kind_of(layer) or ""
         for name, kinds in by_model.items():
-            first, *others = kinds
             effects = " and ".join(effect for kind, effect in _EFFECTS.items() if kind in kinds.values())
             yield Mistake(
                 TRAINING_MODE,
                 name,
-                f"{self._inventory.record.name} trains '{name}', but never runs {first}"
-                f"{f' and {len(others)} more' if others else ''} with training=True, so {effects}. Call the model "
-                "with training=True in the step. To keep such a layer as it is, set its trainable to False.",
+                f"{self._inventory.record.name} trains '{name}', but never runs {some_of(kinds, 1)} with "
+                f"training=True, so {effects}. Call the model with training=True in the step. To keep such a layer as "
+                "it is, set its trainable to False.",
             )
 
     def _never_in_training(self) -> dict[Key, keras.Layer]:

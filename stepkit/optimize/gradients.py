@@ -39,3 +39,8 @@ def _sum(first: Any, second: Any) -> Any:
         rows = tf.concat([tf.cast(each.indices, tf.int64) for each in (first, second)], 0)
         return tf.IndexedSlices(tf.concat([first.values, second.values], 0), rows, first.dense_shape)
     return tf.convert_to_tensor(first) + tf.convert_to_tensor(second)
+
+
+def widened(tensor: tf.Tensor) -> tf.Tensor:
+    """In float32 at least, so that a sum or a norm of it does not overflow."""
+    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)

@@ -15,6 +15,7 @@ import numpy as np
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
+from stepkit.base.typed.fields import field_names
 from stepkit.base.typed.limits import MAX_DEPTH, MAX_DIGITS, has_too_many_digits
 from stepkit.step.state.walk import PLAIN_TYPES, walk
 
@@ -74,7 +75,7 @@ def with_recorded(config: Any, recorded: Any) -> Any:
     if not dataclasses.is_dataclass(config) or isinstance(config, type) or not isinstance(recorded, dict):
         return config
     changes = {}
-    for name in (field.name for field in dataclasses.fields(config) if field.init and field.name in recorded):
+    for name in (name for name in field_names(config) if name in recorded):
         value = getattr(config, name)
         if dataclasses.is_dataclass(value):
             changes[name] = with_recorded(value, recorded[name])

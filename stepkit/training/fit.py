@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from stepkit.base.errors import Diverged, StepkitError, kind_of
+from stepkit.base.errors import Diverged, StepkitError, kind_of, shown
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.recipe import Parts
@@ -144,8 +144,8 @@ def _run(parts: Parts, options: Options, listener: FitCallbacks, **how: Any) -> 
 def _check_counts(epochs: Any, initial_epoch: Any, validation_freq: Any) -> None:
     for name, value in (("epochs", epochs), ("initial_epoch", initial_epoch)):
         if not is_count(value, least=0):
-            raise StepkitError(f"{name} is {value!r}. Give a whole number, 0 or more.")
+            raise StepkitError(f"{name} is {shown(value)}. Give a whole number, 0 or more.")
     if not (is_count(validation_freq) or isinstance(validation_freq, list | tuple | set | range)):
         raise StepkitError(
-            f"validation_freq is {validation_freq!r}. Give a whole number, 1 or more, or a list of epochs."
+            f"validation_freq is {shown(validation_freq)}. Give a whole number, 1 or more, or a list of epochs."
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stepkit.base.errors import listing
+from stepkit.base.errors import some_of
 from stepkit.base.log import logger
 from stepkit.driver.step_runner import StepRunner
 from stepkit.step.state.settings import Settings
@@ -39,7 +39,7 @@ class ModelChanges:
             self._runner.forget()
         elif changes:
             logger.warning(
-                f"A callback has set {listing(['.'.join(path) for path in changes][:3])}. As in Model.fit, the traced "
+                f"A callback has set {some_of(sorted(map('.'.join, changes)), 3)}. As in Model.fit, the traced "
                 "step does not see that, and no checkpoint holds it. Keep a number in a keras.Variable. To unfreeze "
                 "layers, compile and fit again."
             )

@@ -43,7 +43,7 @@ def test_one_that_behaves_alike_trains_alike_and_in_silence(newer, capsys):
 )
 def test_a_patch_with_no_effect_is_refused(newer, monkeypatch, module, name, value, lost):
     monkeypatch.setattr(module, name, value)
-    with pytest.raises(StepkitError, match=f"Keras 3.100.0.dev1: .*{lost}.*pip install 'tensorflow<.*' 'keras<.*'"):
+    with pytest.raises(StepkitError, match=f'Keras 3.100.0.dev1: .*{lost}.*pip install "tensorflow<.*" "keras<.*"'):
         fit(Line, [floats(1)])
 
 
@@ -68,4 +68,4 @@ def test_the_stated_versions_agree():
         pins = re.findall(r"^(\w+)==([\d.]*\d)", (ROOT / ".ci" / file).read_text(), re.MULTILINE)
         assert pins and [name for name, version in pins if name in allowed and version not in allowed[name]] == []
     caps = project["tool"]["uv"]["constraint-dependencies"]
-    assert sorted(re.findall("'(.*?)'", str(versions.UnsupportedVersion("")))) == caps
+    assert sorted(re.findall('"(.*?)"', str(versions.UnsupportedVersion("")))) == caps

@@ -29,8 +29,8 @@ def make_pairs(names, folders=PAIR, start=0):
         save(f"{folders[1]}/{name}.png", Image.new("L", (4, 4), shade + 100))
 
 
-def first_batch(source, seed=0):
-    return next(stepkit.endless(source, seed))
+def first_batch(source):
+    return next(stepkit.endless(source, 0))
 
 
 def read(name=PAIR, **options):

@@ -30,8 +30,8 @@ def with_nan(array, *place):
     return array
 
 
-def ones_but(index, value, count=12):
-    return [floats(1, value if each == index else 1) for each in range(count)]
+def ones_but(index, value):
+    return [floats(1, value if each == index else 1) for each in range(12)]
 
 
 class Regression(stepkit.TrainStep):

@@ -27,9 +27,9 @@ def assert_same_but_for_watching(first, second):
     assert [{name: row[name] for name in row if not name.endswith(WATCHED)} for row in first.history] == second.history
 
 
-def line_by(optimizer, step=Line):
+def line_by(optimizer):
     def make():
-        line = step()
+        line = Line()
         line.optimizer = optimizer()
         return line
 

@@ -37,11 +37,11 @@ def in_new_process(*arguments, typed="", **environment):
     return " ".join(done.stdout.split())
 
 
-def threads_of(*flags, run_dir="next"):
+def threads_of(*flags):
     environment = {name: os.environ[name] for name in ("STEPKIT_CACHE", "FASTEST")}
-    Command("train", PACED, "--run-dir", run_dir, "--fresh", *flags, **environment).ends_with(0)
+    Command("train", PACED, "--run-dir", "next", "--fresh", *flags, **environment).ends_with(0)
     assert len(starts()) == 1
-    return facts(run_dir)["threads"]
+    return facts("next")["threads"]
 
 
 def test_a_long_command_starts_again_with_the_fastest_and_later_runs_pay_nothing():

@@ -180,8 +180,8 @@ def resized(method):
     return lambda self, x: tf.square(tf.image.resize(self.net(x)[..., None, None], [8, 2], method))
 
 
-def with_rows(rows, size=8):
-    return lambda: stepkit.Arrays(rows, size)
+def with_rows(rows):
+    return lambda: stepkit.Arrays(rows, 8)
 
 
 def with_a_gap():

@@ -141,9 +141,9 @@ def test_a_url_that_cannot_be_opened_says_why(monkeypatch):
         with pytest.raises(StepkitError, match=message):
             place_of(url)
     monkeypatch.setitem(sys.modules, "paramiko", None)
-    with pytest.raises(StepkitError, match=r"pip install 'fsspec\[sftp\]'"):
+    with pytest.raises(StepkitError, match=r'Run: pip install "fsspec\[sftp\]"'):
         place_of("sftp://127.0.0.1/run")
     monkeypatch.setitem(sys.modules, "fsspec", None)
     for url, extra in [("s3://bucket/run", "s3"), ("memory://run", "remote")]:
-        with pytest.raises(StepkitError, match=rf"pip install 'stepkit\[{extra}\]'"):
+        with pytest.raises(StepkitError, match=rf'Run: pip install "stepkit\[{extra}\]"'):
             place_of(url)

@@ -31,4 +31,10 @@ def explain_clashes(names: Iterable[str], fields: Collection[str]) -> None:
                 file=sys.stderr,
             )
         elif name in fields and name != "batch_size":  # That flag of bench's sets the field.
-            print(f"Note: {plain} is stepkit's own. The config's field is --config.{plain[2:]}.", file=sys.stderr)
+            explain_own_flag(name)
+
+
+def explain_own_flag(name: str) -> None:
+    """For a flag that stays stepkit's, though a field of the config has its name."""
+    plain = flag_of(name)
+    print(f"Note: {plain} is stepkit's own. The config's field is --config.{plain[2:]}.", file=sys.stderr)

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepkit.checking.findings import Finding, fault, some_of, warning
+from stepkit.base.errors import some_of
+from stepkit.checking.findings import Finding, fault, warning
 from stepkit.checking.probe import Probe, changed_keys, values_of
 from stepkit.checking.survey import Survey
 from stepkit.plans.graph import GraphPlan

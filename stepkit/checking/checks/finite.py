@@ -6,16 +6,17 @@ import re
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from stepkit.base.errors import some_of
 from stepkit.base.frames import last_place
-from stepkit.checking.findings import Finding, fault, some_of
+from stepkit.checking.findings import Finding, fault
 from stepkit.checking.probe import Probe, values_of
 from stepkit.checking.survey import Survey
+from stepkit.compat.functions import functions_run_eagerly
 from stepkit.compat.in_tensorflow import tf_graphs
 from stepkit.data.batches import as_tensors, components
 from stepkit.plans.graph import GraphPlan
@@ -60,7 +61,7 @@ def _cause(plan: GraphPlan, batch: Any, at: int) -> str:
     batch = as_tensors(batch)
     provenance = _Provenance(components(batch))
     plan.task.reseed(at)
-    with _functions_run_eagerly(), tf_graphs.watching_ops(provenance.follow):
+    with functions_run_eagerly(), tf_graphs.watching_ops(provenance.follow):
         _, logged = plan.task.run(batch, lambda period: (at + 1) % period == 0)
     unknown = "No op of the step makes it, so look at the metric's result, or at the variables' first values."
     return provenance.first_written or provenance.cause_of(logged) or unknown
@@ -119,12 +120,3 @@ def _flaw_of(value: Any) -> str | None:
 
 def _is_floating(value: Any) -> bool:
     return bool(tf.as_dtype(value.dtype).is_floating)
-
-
-@contextmanager
-def _functions_run_eagerly() -> Iterator[None]:
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(False)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from stepkit.checking.findings import Finding, fault, some_of
+from stepkit.base.errors import some_of
+from stepkit.checking.findings import Finding, fault
 from stepkit.plans.graph import GraphPlan
 from stepkit.plans.tracing.traced import TracedStep
 from stepkit.step.python_draws import PythonDraws

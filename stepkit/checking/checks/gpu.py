@@ -9,8 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from stepkit.base.errors import some_of
 from stepkit.checking.checks.retracing import uses_xla
-from stepkit.checking.findings import Finding, some_of, warning
+from stepkit.checking.findings import Finding, warning
 from stepkit.checking.probe import Probe, Subject
 from stepkit.compat.advice import way_out
 from stepkit.compat.all_reduces import noting_all_reduces

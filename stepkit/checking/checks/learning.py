@@ -6,8 +6,9 @@ from typing import Any
 
 import keras
 
+from stepkit.base.errors import some_of
 from stepkit.base.typed.silence import IDLE_OPTIMIZER, parse_silence
-from stepkit.checking.findings import Finding, fault, some_of, warning
+from stepkit.checking.findings import Finding, fault, warning
 from stepkit.checking.probe import Probe, Subject, changed_keys, values_of
 from stepkit.checking.spy import Spy
 from stepkit.compat.in_keras import keras_internals

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.checking.findings import Finding, fault, in_words, some_of, warning
+from stepkit.base.errors import some_of
+from stepkit.checking.findings import Finding, fault, in_words, warning
 from stepkit.checking.probe import Probe, are_same
 from stepkit.checking.survey import Survey
 from stepkit.checking.twins import Mismatch, Quantity, Twins
-from stepkit.distribute.replicas import row_count, rows_of
+from stepkit.distribute.replicas import first_rows, has_rows, row_count, rows_of
 from stepkit.step.state.inventory import replica_parts, rolled_back
 
 _AVERAGE = (
@@ -52,7 +53,7 @@ def unequal_updates(one: Probe, two: Probe, data: Survey) -> Iterator[Finding]:
             return
     uneven = sorted(count for count in data.row_counts if count % 2)
     for count in {min(3, rows - 1 + rows % 2), *(each for each in uneven if each == 1)}:
-        if problem := _on_uneven_shares(twins, moments, _first_rows(first, count)):
+        if problem := _on_uneven_shares(twins, moments, first_rows(first, count)):
             fix = "Return per-example losses to stepkit.minimize, which averages over the true global batch"
             if uneven:
                 yield fault(
@@ -120,20 +121,12 @@ def _factor(mismatch: Mismatch) -> float | None:
 
 
 def _period(batch: Any) -> int:
-    return math.gcd(*(leaf.shape[0] // 2 for leaf in tf.nest.flatten(batch) if _has_rows(leaf)))
-
-
-def _has_rows(leaf: Any) -> bool:
-    return leaf is not None and len(leaf.shape) > 0
-
-
-def _first_rows(batch: Any, count: int) -> Any:
-    return tf.nest.map_structure(lambda leaf: rows_of(leaf, 0, count), batch)
+    return math.gcd(*(leaf.shape[0] // 2 for leaf in tf.nest.flatten(batch) if has_rows(leaf)))
 
 
 def _even(batch: Any) -> Any:
     return tf.nest.map_structure(
-        lambda leaf: rows_of(leaf, 0, leaf.shape[0] // 2 * 2) if _has_rows(leaf) else leaf, batch
+        lambda leaf: rows_of(leaf, 0, leaf.shape[0] // 2 * 2) if has_rows(leaf) else leaf, batch
     )
 
 
@@ -142,4 +135,4 @@ def _halves_alike(batch: Any) -> Any:
         halves = [rows_of(leaf, 0, leaf.shape[0] // 2)] * 2
         return tf.sparse.concat(0, halves) if isinstance(leaf, tf.SparseTensor) else tf.concat(halves, 0)
 
-    return tf.nest.map_structure(lambda leaf: doubled(leaf) if _has_rows(leaf) else leaf, batch)
+    return tf.nest.map_structure(lambda leaf: doubled(leaf) if has_rows(leaf) else leaf, batch)

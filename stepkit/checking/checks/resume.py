@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from stepkit.base.errors import some_of
 from stepkit.base.recipe import Recipe
-from stepkit.checking.findings import Finding, fault, some_of
+from stepkit.checking.findings import Finding, fault
 from stepkit.checking.probe import Probe, are_same, unsaved
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from stepkit.base.errors import some_of
 from stepkit.checking.checks.frozen import contents_of
 from stepkit.checking.checks.resume import attributes_that_differ
-from stepkit.checking.findings import Finding, fault, some_of, warning
+from stepkit.checking.findings import Finding, fault, warning
 from stepkit.checking.probe import Subject, probing
 from stepkit.step.state.settings import Settings
 

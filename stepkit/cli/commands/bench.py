@@ -16,10 +16,10 @@ from tyro.constructors import PrimitiveConstructorSpec
 from stepkit.base.errors import StepkitError
 from stepkit.base.recipe_files import find_recipe, import_recipe
 from stepkit.base.typed.clashes import flag_of
+from stepkit.base.typed.fields import field_names
 from stepkit.cli import exits
-from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
-from stepkit.cli.parsing import RecipeName, Switch, first_operand, parse_command
+from stepkit.cli.parsing import RecipeName, Switch, first_operand, flag_names, parse_command
 from stepkit.cli.startup import import_tensorflow
 
 _AXES = ("plan", "devices", "precision", "threads", "batch_size")
@@ -69,7 +69,9 @@ def main(arguments: Sequence[str]) -> int:
     import_tensorflow()
     recipe = import_recipe(source)
     asked, others = parse_command(Flags, arguments, field_names(recipe.config), prog=_PROG, also=TRAIN_FLAGS)
-    changes, config = parse_flags(others, recipe.options, recipe.config, prog=_PROG, description="")
+    changes, config = parse_flags(
+        others, recipe.options, recipe.config, prog=_PROG, description="", own=flag_names(Flags)
+    )
     from stepkit.benchmarking.axes import axes_of
     from stepkit.benchmarking.bench import bench_request
     from stepkit.benchmarking.rounds import Turns

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from rich.console import Console
 
 from stepkit.base.recipe_files import find_recipe, import_recipe
+from stepkit.base.typed.fields import field_names
 from stepkit.cli import exits
-from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
-from stepkit.cli.parsing import RecipeName, Switch, first_operand, parse_command
+from stepkit.cli.parsing import RecipeName, Switch, first_operand, flag_names, parse_command
 from stepkit.cli.startup import import_tensorflow
 
 _PROG = "stepkit check"
@@ -37,7 +37,9 @@ def main(arguments: Sequence[str]) -> int:
         import_tensorflow()
         recipe = import_recipe(source)
     asked, others = parse_command(Flags, arguments, field_names(recipe.config), prog=_PROG, also=TRAIN_FLAGS)
-    changes, config = parse_flags(others, recipe.options, recipe.config, prog=_PROG, description="")
+    changes, config = parse_flags(
+        others, recipe.options, recipe.config, prog=_PROG, description="", own=flag_names(Flags)
+    )
     from stepkit.checking.check import check_request
     from stepkit.children.request import Request
 

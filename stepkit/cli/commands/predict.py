@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import DisallowNone, arg
 
 from stepkit.base.errors import StepkitError
+from stepkit.base.typed.limits import check_path
 from stepkit.cli import exits
 from stepkit.cli.stored_runs import DataFlags, config_with, data_of, opened, parse_for_run
 from stepkit.inference.seeds import check_seed
@@ -35,6 +36,7 @@ class Flags(DataFlags):
 def main(arguments: Sequence[str]) -> int:
     asked, flags = parse_for_run(Flags, arguments, prog="stepkit predict")
     check_seed(asked.seed)
+    check_path("--out", asked.out)
     with opened(asked, flags, only_marked=True) as loaded:
         seed = None if asked.seed == loaded.seed else asked.seed
         record = loaded.runner.record

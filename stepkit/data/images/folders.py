@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepkit.base.errors import StepkitError, listing
+from stepkit.base.errors import StepkitError, listing, some_of
 from stepkit.base.log import logger, with_progress
 from stepkit.data.images.image_set import ImageSet, Splits, splits_to_read
 from stepkit.data.images.pixels import SUFFIXES, Shape, pixels_of_file, shape_of_file
@@ -35,7 +35,7 @@ def image_files(folder: Path) -> list[Path]:
     paths = [each for each in files if each.suffix.lower() in SUFFIXES]
     others = Counter(each.suffix.lower() or each.name for each in files if each.suffix.lower() not in SUFFIXES)
     if not paths:
-        held = f" It holds only: {listing(list(others)[:5])}." if others else ""
+        held = f" It holds only: {some_of(sorted(others), 5)}." if others else ""
         raise StepkitError(f"{folder} holds no images.{held} Give a folder of PNG, JPEG, WebP, TIFF, GIF or BMP files.")
     if others:
         logger.warning(

@@ -68,7 +68,7 @@ def images(
     if split not in ("train", "val", "test"):
         raise StepkitError(f"There is no split named '{split}'. Use train, val or test.")
     if not is_count(batch_size):
-        raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
+        raise StepkitError(f"batch_size is {shown(batch_size)}. Give a whole number, 1 or more.")
     if shuffle not in (None, True, False):
         raise StepkitError(f"shuffle is {shown(shuffle)}. Give True or False.")
     query = ImageQuery(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, shown
 from stepkit.base.typed.spans import is_count
 from stepkit.data.batches import FEED_BYTES, DeviceFeed, StackedFeed, components, feed_of_one, on_host
 from stepkit.data.buffers import taken
@@ -44,7 +44,7 @@ class Arrays:
 
     def __init__(self, arrays: Any, batch_size: int, *, shuffle: bool = True, drop_remainder: bool = False) -> None:
         if not is_count(batch_size):
-            raise StepkitError(f"batch_size is {batch_size!r}. Give a whole number, 1 or more.")
+            raise StepkitError(f"batch_size is {shown(batch_size)}. Give a whole number, 1 or more.")
         self.arrays = on_host(arrays, copy=False)
         self.batch_size = int(batch_size)
         self.shuffle = shuffle

@@ -13,7 +13,7 @@ from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.batches import on_host, spec_of
 from stepkit.data.passes import CannotJump, Mark, Pass, Reading
 from stepkit.data.sources.queued import Loaded, QueuedPass
-from stepkit.distribute.replicas import ReplicaRange, part_of, require_rows, row_count, rows_of
+from stepkit.distribute.replicas import ReplicaRange, first_rows, part_of, require_rows, row_count
 
 
 @dataclass(frozen=True)
@@ -142,10 +142,6 @@ def _load_own(batch: Any, load: Callable[[Any], Any], replica_range: ReplicaRang
     count = row_count(own)
     if isinstance(count, int) and count:
         return load(own)
-    stand_in = _first_rows(batch, 1)
+    stand_in = first_rows(batch, 1)
     rows = stand_in if isinstance(count, int) else tf.cond(count > 0, lambda: own, lambda: stand_in)
-    return _first_rows(load(rows), count)
-
-
-def _first_rows(batch: Any, count: Any) -> Any:
-    return tf.nest.map_structure(lambda leaf: rows_of(leaf, 0, count), batch)
+    return first_rows(load(rows), count)

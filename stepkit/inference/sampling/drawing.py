@@ -1,14 +1,13 @@
 """Calls a method of a step for one block of samples, with draws that depend only on a seed and the block's number."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
-from stepkit.base.process.borrowing import borrowing
+from stepkit.compat.functions import functions_run_eagerly
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.batches import as_tensors
 from stepkit.inference.outer_generators import warning_of_outer_generators
@@ -54,7 +53,7 @@ class Drawer:
             IsolatedRng(seed, "sample", number),
             own_generators_seeded(self.inventory, seed, "sample", number),
             self._seeder.serving_unseeded_draws(),
-            _functions_run_eagerly(),
+            functions_run_eagerly(),  # A `tf.function` would keep the seeds that it was first traced with.
         ):
             outputs = method(*as_tensors(batch))
         return _named(outputs, f"{self.record.name}.{name}", has_lists_of_rows=name == "samples")
@@ -68,14 +67,6 @@ def are_alike(first: np.ndarray, second: np.ndarray | None) -> bool:
         return np.array_equal(first, second)
     largest = float(np.abs(first[np.isfinite(first)]).max(initial=0))
     return np.allclose(first, second, rtol=0, atol=2e-6 * largest, equal_nan=True)
-
-
-@contextmanager
-def _functions_run_eagerly() -> Iterator[None]:
-    """A `tf.function` of the user's would keep the seeds that it was first traced with."""
-    with borrowing("eager functions", tf.config.functions_run_eagerly, tf.config.run_functions_eagerly):
-        tf.config.run_functions_eagerly(True)
-        yield
 
 
 def _named(outputs: Any, title: str, *, has_lists_of_rows: bool) -> Named:

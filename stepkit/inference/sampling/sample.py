@@ -9,6 +9,7 @@ import numpy as np
 
 from stepkit.base.errors import StepkitError, kind_of, listing, suggestion
 from stepkit.base.recipe import Recipe
+from stepkit.base.typed.fields import field_names
 from stepkit.base.typed.limits import check_path
 from stepkit.inference.load import load_with_recipe
 from stepkit.inference.outputs import paths_in
@@ -98,15 +99,13 @@ def _changed(config: Any, changes: Any) -> Any:
         return config
     if not isinstance(changes, Mapping):
         raise StepkitError(f"config is {kind_of(changes)}. Give a dict of the fields to change, as in {{'label': 3}}.")
-    is_dataclass = dataclasses.is_dataclass(config)
-    fields = [each.name for each in dataclasses.fields(config) if each.init] if is_dataclass else []
-    known = list(map(str, config)) if isinstance(config, Mapping) else fields
+    known = list(map(str, config)) if isinstance(config, Mapping) else field_names(config)
     for name in (name for name in changes if name not in known):
         hint = suggestion(str(name), known) or f" It has: {listing(known)}."
         raise StepkitError(f"The recipe's config has no field '{name}'.{hint}")
     if not changes:
         return config
-    return dataclasses.replace(config, **changes) if is_dataclass else {**config, **changes}
+    return {**config, **changes} if isinstance(config, Mapping) else dataclasses.replace(config, **changes)
 
 
 def _joined(draw: Draw) -> dict[str, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.distribute.replicas import row_count
+from stepkit.optimize.gradients import widened
 from stepkit.step.logs.terms import Mean, Weighted
 
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
@@ -47,10 +48,6 @@ def map_joinable(function: Callable[[tuple[Any, ...], Any], Any], value: Any, pa
     return function(path, value) if isinstance(value, _TENSORS) else value
 
 
-def wide(tensor: tf.Tensor) -> tf.Tensor:
-    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
-
-
 def _like(sequence: Any, items: list[Any]) -> Any:
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
 
@@ -63,7 +60,7 @@ def _one_a_row(weights: Any, rows: Any) -> Any:
 
 
 def _mean_by_rows(scalars: list[tf.Tensor], rows: list[Any]) -> tf.Tensor:
-    stacked = wide(_in_a_row(scalars))
+    stacked = widened(_in_a_row(scalars))
     weights = tf.cast(_in_a_row(rows), stacked.dtype)
     return tf.math.divide_no_nan(tf.reduce_sum(tf.math.multiply_no_nan(stacked, weights)), tf.reduce_sum(weights))
 

@@ -6,8 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.distribute.replicas import sum_over_replicas
-from stepkit.optimize.gradients import Gradients, added, times
-from stepkit.optimize.micro_batches.joining import wide
+from stepkit.optimize.gradients import Gradients, added, times, widened
 from stepkit.step.logs.terms import Mean
 
 
@@ -16,7 +15,7 @@ def as_mean(term: Any) -> Mean | None:
     if isinstance(term, Mean):
         return term
     if tf.is_symbolic_tensor(term) and term.shape.is_fully_defined() and term.dtype.is_floating:
-        return Mean(tf.reduce_mean(wide(term)))
+        return Mean(tf.reduce_mean(widened(term)))
     return None
 
 

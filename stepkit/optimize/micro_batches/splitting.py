@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, shown
 from stepkit.base.log import logger
 from stepkit.base.typed.spans import is_count
 from stepkit.distribute.replicas import replica_count, require_rows, row_count, working_apart
@@ -54,7 +54,9 @@ def may_loop() -> bool:
 def piece_count(batch: Any, micro_batches: Any) -> int:
     is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
     if not (is_auto or is_count(micro_batches)):
-        raise StepkitError(f"micro_batches is {micro_batches!r}. Give a Python whole number, 1 or more, or 'auto'.")
+        raise StepkitError(
+            f"micro_batches is {shown(micro_batches)}. Give a Python whole number, 1 or more, or 'auto'."
+        )
     if not is_auto and micro_batches == 1:
         return 1
     require_rows(batch, "into micro-batches")

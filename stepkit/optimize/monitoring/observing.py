@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_tensorflow.tf_runtime import unmirrored_variable
-from stepkit.optimize.gradients import Gradients
+from stepkit.optimize.gradients import Gradients, widened
 from stepkit.optimize.loss_scale import scales_by_itself
 from stepkit.step.state.inventory import Inventory, backing, replica_parts
 
@@ -60,10 +60,6 @@ def showing(
 
 def value_of(variable: tf.Variable) -> tf.Tensor:
     return widened(replica_parts(variable)[0].read_value())
-
-
-def widened(tensor: tf.Tensor) -> tf.Tensor:
-    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
 
 
 def name_of(optimizer: keras.Optimizer, inventory: Inventory) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stepkit.base.errors import listing
+from stepkit.base.errors import listing, some_of
 from stepkit.base.log import logger
 from stepkit.optimize.monitoring.observing import is_scratch
 from stepkit.plans.tracing.task import Task
@@ -79,6 +79,6 @@ def _unheld_variables(task: Task, traced: TracedStep) -> str | None:
     ):
         return None
     return (
-        f"{task.title} uses variables that the step does not hold ({listing(sorted(unsaved)[:3])}), so no "
+        f"{task.title} uses variables that the step does not hold ({some_of(sorted(unsaved), 3)}), so no "
         "checkpoint has them. If they change, keep them, or their model, in an attribute of the step."
     )

@@ -5,16 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from stepkit.base.errors import RunFailed, StepkitError, suggestion
+from stepkit.base.extras import how_to_install
 from stepkit.base.urls import without_secrets, without_secrets_of
 
 _PACKAGES = {
-    **dict.fromkeys(("s3", "s3a"), "'stepkit[s3]'"),
+    **dict.fromkeys(("s3", "s3a"), "stepkit[s3]"),
     **dict.fromkeys(("gs", "gcs"), "gcsfs"),
     **dict.fromkeys(("abfs", "az"), "adlfs"),
-    **dict.fromkeys(("http", "https"), "'fsspec[http]'"),
-    **dict.fromkeys(("sftp", "ssh"), "'fsspec[sftp]'"),
-    "hdfs": "'fsspec[hdfs]'",
-    "smb": "'fsspec[smb]'",
+    **dict.fromkeys(("http", "https"), "fsspec[http]"),
+    **dict.fromkeys(("sftp", "ssh"), "fsspec[sftp]"),
+    "hdfs": "fsspec[hdfs]",
+    "smb": "fsspec[smb]",
 }
 
 
@@ -42,10 +43,8 @@ def open_file_system(url: str) -> tuple[Any, str]:
         with explained(url, passing=(ImportError,)):
             return fsspec.core.url_to_fs(url, skip_instance_cache=True)
     except ImportError as error:
-        package = _PACKAGES.get(scheme, "'stepkit[remote]'")
-        raise StoreError(
-            f"{url} needs a package that is not installed ({str(error).rstrip('.')}). Run: pip install {package}"
-        ) from None
+        fix = how_to_install(_PACKAGES.get(scheme, "stepkit[remote]"))
+        raise StoreError(f"{url} needs a package that is not installed ({str(error).rstrip('.')}). {fix}") from None
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
-from stepkit.base.errors import StepkitError, listing, suggestion
+from stepkit.base.errors import StepkitError, listing, some_of, suggestion
 from stepkit.base.log import logger
 from stepkit.data.images.folders import image_files, split_folders
 from stepkit.data.images.image_set import splits_to_read
@@ -73,9 +73,8 @@ def _by_name(folder: Path, paired: list[Path]) -> dict[tuple[str, ...], Path]:
 def _unmatched(paths: list[Path], other: Path | None) -> str:
     if not paths:
         return ""
-    more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
     where = f" in {other}" if other else ""
-    return f"{', '.join(map(str, paths[:_NAMED]))}{more} {'has' if len(paths) == 1 else 'have'} no partner{where}. "
+    return f"{some_of(paths, _NAMED)} {'has' if len(paths) == 1 else 'have'} no partner{where}. "
 
 
 def _require_folder(folder: Path) -> None:
