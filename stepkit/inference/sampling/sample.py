@@ -105,7 +105,7 @@ def _changed(config: Any, changes: Any) -> Any:
         raise StepkitError(f"The recipe's config has no field '{name}'.{hint}")
     if not changes:
         return config
-    return {**config, **changes} if isinstance(config, Mapping) else dataclasses.replace(config, **changes)
+    return dataclasses.replace(config, **changes) if field_names(config) else {**config, **changes}
 
 
 def _joined(draw: Draw) -> dict[str, np.ndarray]:
