@@ -6,6 +6,10 @@ from types import ModuleType
 from stepkit.base.errors import StepkitError
 
 
+def how_to_install(requirement: str) -> str:
+    return f'Run: pip install "{requirement}"'
+
+
 def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
     try:
         return importlib.import_module(module)
@@ -14,7 +18,3 @@ def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
             f"{needed_by} needs {module}, which cannot be imported ({str(error).rstrip('.')}). "
             + how_to_install(f"stepkit[{extra}]")
         ) from None
-
-
-def how_to_install(requirement: str) -> str:
-    return f'Run: pip install "{requirement}"'
