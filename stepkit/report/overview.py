@@ -2,29 +2,27 @@
 
 import itertools
 import math
+import re
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 from stepkit.base.epoch import ROW_KEYS, Row
-from stepkit.base.errors import StepkitError, listing
 from stepkit.store.best import Best
 from stepkit.store.captions import Spans, caption_of
 from stepkit.store.commits import CHECKPOINTS, Commits
 from stepkit.store.history import stored_rows
 from stepkit.store.lock import is_in_use
-from stepkit.store.metadata import is_run, read_metadata
-from stepkit.store.places.place import Place, names_in, require_present
+from stepkit.store.metadata import read_metadata
+from stepkit.store.places.place import Place, names_in
 
 Overview = dict[str, Any]
 _METADATA = ("config", "options", "devices", "plan", "threads", "precision", "versions")
 _NOT_COMPARED = ("run_dir", "fresh", "allow_changes", "silence")
+_PICTURE = re.compile(r"(.*)-(\d{9,})\.png")
 
 
 def overview_of(path: Place) -> Overview:
-    if not is_run(path):
-        require_present(path, hint := "Give the folder that holds its run.json.")
-        if inside := list(itertools.islice(filter(is_run, (path / name for name in names_in(path))), 10)):
-            hint = f"These inside it are: {listing(map(str, inside))}."
-        raise StepkitError(f"{path} is not a stepkit run. {hint}")
     metadata, history = read_metadata(path), stored_rows(path)
     is_dead = metadata["status"] == "running" and not is_in_use(path)
     names = dict.fromkeys(name for row in history for name in row if name not in ROW_KEYS)
@@ -41,6 +39,15 @@ def overview_of(path: Place) -> Overview:
         "captions": {name: text for name in names if (text := caption_of(spans, name, rows[name][-1]))},
         "history": [{name: value if math.isfinite(value) else None for name, value in row.items()} for row in history],
     }
+
+
+def stored_pictures(run: Place) -> dict[str, dict[int, Place]]:
+    """The files of the sample grids, by name and step."""
+    pictures: dict[str, dict[int, Place]] = {}
+    with suppress(OSError):  # They are only to look at.
+        for match in filter(None, map(_PICTURE.fullmatch, sorted(names_in(run / "samples")))):
+            pictures.setdefault(unquote(match[1]), {})[int(match[2])] = run / "samples" / match[0]
+    return pictures
 
 
 def settings_of(overview: Overview) -> dict[str, Any]:
@@ -71,7 +78,9 @@ def _best(option: str | None, history: list[Row], spans: Spans) -> dict[str, Any
 
 def _comparable_rows(name: str, history: list[Row], spans: Spans) -> list[Row]:
     """Those that have the figure, since it was last measured in another way."""
-    rows = (row for row in history if name in row)
+    rows = [row for row in history if name in row]
+    if not spans:
+        return rows
     return [list(group) for _, group in itertools.groupby(rows, lambda row: caption_of(spans, name, row))][-1]
 
 

@@ -1,34 +1,42 @@
-"""`stepkit show RUN...`: prints the state of a run, or what differs between several."""
+"""`stepkit show RUN...`: prints the state of a run or a row for each of several, or writes a page of them."""
 
 import json
-import statistics
-from collections.abc import Iterable, Sequence
+import shutil
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.filesize import decimal
 from tyro.conf import Positional, arg
 
-from stepkit.base.errors import StepkitError
-from stepkit.base.typed.limits import check_path_length
+from stepkit.base.errors import StepkitError, readable
+from stepkit.base.typed.limits import check_path, check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.report import text
-from stepkit.report.overview import Overview, flattened, overview_of, what_differs
-from stepkit.store.places.place import place_of
+from stepkit.report.comparing.comparison import Comparison, compare
+from stepkit.report.comparing.finding import Found, find_runs
+from stepkit.report.comparing.terminal import one_run, several_runs
+from stepkit.report.overview import what_differs
+from stepkit.store.places.place import Place, place_of
 
-_BARS = "▁▂▃▄▅▆▇█"
-_CURVE_WIDTH = 30
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Flags:
     """Show a run, or compare several."""
 
-    # the folders or URLs of runs
+    # the folders or URLs of runs, or of folders of runs
     runs: Annotated[Positional[list[str]], arg(metavar="RUN [RUN ...]", help_behavior_hint="")]
+    # rank the runs by their best epoch (min:val_loss, max:val_accuracy), or by any metric or setting
+    sort: Annotated[str | None, arg(metavar="[min:|max:]NAME")] = None
+    # turn the order around
+    reverse: Switch = False
+    # write one page with the curves, the settings and the samples
+    html: Annotated[str | None, arg(metavar="FILE")] = None
     # print JSON, with the whole history
     json: Switch = False
 
@@ -39,79 +47,41 @@ def main(arguments: Sequence[str]) -> int:
         raise StepkitError("Name the folder of a run, or several: stepkit show RUN...")
     for each in asked.runs:
         check_path_length("RUN", each)
-    overviews = [overview_of(place_of(each)) for each in asked.runs]
-    if asked.json:
-        print(json.dumps({"runs": overviews, "differences": what_differs(overviews)}, indent=2))
-        return exits.DONE
-    console = Console(highlight=False, width=None if Console().is_terminal else 200)
-    for table in _one(overviews[0]) if len(overviews) == 1 else _several(overviews):
-        console.print(table, end="\n\n")
-    return exits.DONE
+    found = find_runs(map(place_of, asked.runs))
+    if found.runs:
+        comparison = compare(found.runs, asked.sort, reverse=asked.reverse)
+        if asked.html is not None:
+            print(_write_page(comparison, found, asked.html), file=sys.stderr if asked.json else sys.stdout)
+        if asked.json:
+            print(json.dumps({"runs": comparison.runs, "differences": what_differs(comparison.runs)}, indent=2))
+        elif asked.html is None:
+            _print_tables(comparison)
+    _tell_of_others(found.others)
+    for error in found.errors:
+        print(f"Error: {error}", file=sys.stderr)
+    return exits.BAD_INPUT if found.errors else exits.DONE
 
 
-def _one(run: Overview) -> Iterable[Table]:
-    config = "  ".join(f"{name}={value}" for name, value in flattened(run["config"]).items())
-    details = [
-        ["status", _status(run)],
-        ["ran on", f"{run['devices']}, plan {run['plan']}, {run['precision'] or 'float32'}"],
-        ["config", config or "none"],
-        ["checkpoints", "  ".join(f"{each:,}" for each in run["checkpoints"]) or "none"],
-        ["best", _best(run)],
-        *([["measured", _measured(run)]] if run["captions"] else []),
-    ]
-    yield _table(["run", run["run"]], details)
-    if run["metrics"]:
-        rows = [[name, *map(_number, each.values()), _curve(run, name)] for name, each in run["metrics"].items()]
-        yield _table(["metric", "last", "min", "max", "by epoch"], rows)
+def _print_tables(comparison: Comparison) -> None:
+    """A pipe has no width, so there each run is one line."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    runs, console = comparison.runs, Console()
+    for index, block in enumerate(one_run(runs[0], width) if len(runs) == 1 else several_runs(comparison, width)):
+        if index:
+            console.line()
+        console.print(block, soft_wrap=True)
 
 
-def _several(runs: list[Overview]) -> Iterable[Table]:
-    rows = [["status", *map(_status, runs)], *([name, *map(str, each)] for name, each in what_differs(runs).items())]
-    rows += [["best", *map(_best, runs)]] if any(run["best"] for run in runs) else []
-    rows += [["measured", *map(_measured, runs)]] if any(run["captions"] for run in runs) else []
-    for name in dict.fromkeys(name for run in runs for name in run["metrics"]):
-        cells = (
-            f"{_number(run['metrics'][name]['last'])} {_curve(run, name, 12)}" if name in run["metrics"] else ""
-            for run in runs
-        )
-        rows.append([name, *cells])
-    yield _table(["", *(run["run"] for run in runs)], rows)
+def _write_page(comparison: Comparison, found: Found, typed: str) -> str:
+    from stepkit.report.comparing import page  # Late, since only this needs Pillow.
+
+    check_path("--html", typed)
+    page.require_replaceable(target := place_of(typed))
+    page.write_page(target, content := page.page_of(comparison, found.places))
+    return readable(f"Wrote {target} ({text.counted(len(comparison.runs), 'run')}, {decimal(len(content))})")
 
 
-def _table(header: list[str], rows: list[list[str]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(header):
-        table.add_column(Text(text.printable(title)), style="" if index else "dim", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(text.printable(cell)) for cell in row))
-    return table
-
-
-def _status(run: Overview) -> str:
-    step = max([*run["checkpoints"], *(row["iteration"] for row in run["history"][-1:])], default=0)
-    return f"{run['status']}, {text.counted(run['epochs'], 'epoch')}, step {step:,}"
-
-
-def _best(run: Overview) -> str:
-    if (best := run["best"]) is None:
-        return "none"
-    caption = f" ({run['captions'][best['metric']]})" if best["metric"] in run["captions"] else ""
-    return f"{best['metric']} {text.number(best['value'])} in epoch {best['epoch']}{caption}"
-
-
-def _measured(run: Overview) -> str:
-    return ", ".join(f"{name} {caption}" for name, caption in run["captions"].items())
-
-
-def _number(value: float | None) -> str:
-    return "nan" if value is None else text.number(value)
-
-
-def _curve(run: Overview, name: str, width: int = _CURVE_WIDTH) -> str:
-    """Each bar is the mean of some epochs, and a gap stands for those with no finite value."""
-    values: list[Any] = [row.get(name) for row in run["history"]]
-    count = min(width, len(values))
-    groups = (values[index * len(values) // count : (index + 1) * len(values) // count] for index in range(count))
-    means = [statistics.mean(held) if (held := [x for x in each if x is not None]) else None for each in groups]
-    least, most = (pick((each for each in means if each is not None), default=0) for pick in (min, max))
-    return "".join(" " if each is None else _BARS[round(7 * ((each - least) / (most - least or 1)))] for each in means)
+def _tell_of_others(others: Sequence[Place]) -> None:
+    if others:
+        more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
+        print(readable(f"Left out what is no run: {', '.join(map(str, others[:_MOST_NAMED]))}{more}"), file=sys.stderr)

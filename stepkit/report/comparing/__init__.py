@@ -1,0 +1,1 @@
+"""What `stepkit show` makes of stored runs: tables for a terminal, and a page. None of it needs TensorFlow."""

@@ -1,0 +1,7 @@
+// Each part draws itself whenever the state changes.
+
+setUpSidebar();
+setUpCharts();
+setUpTables();
+setUpSamples();
+update();
