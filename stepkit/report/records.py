@@ -1,21 +1,22 @@
 """What a run writes for people to look at: the log, TensorBoard's events and the sample pictures."""
 
-import io
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image
 
 from stepkit.base.epoch import Values
 from stepkit.report.grids import Grid
 from stepkit.report.log_file import append_log, rewind_log
-from stepkit.report.overview import stored_pictures
 from stepkit.report.tensorboard import Events, stored_scalars
 from stepkit.store.files import replace_file, writing_to
 from stepkit.store.folder import RunFolder
+
+_PICTURE = re.compile(r"(.*)-(\d{9,})\.png")
 
 
 class Records:
@@ -44,13 +45,13 @@ class Records:
 
     def latest_pictures(self, iteration: int) -> dict[str, bytes]:
         """Those of the last step that has any, up to this one."""
-        stored = stored_pictures(self._folder.usable_path())
-        found = [(step, name, path) for name, paths in stored.items() for step, path in paths.items()]
+        paths = sorted(self._folder.usable_path().glob("samples/*.png"))
+        found = [(int(match[2]), unquote(match[1]), path) for path in paths if (match := _PICTURE.fullmatch(path.name))]
         latest, pngs = max((step for step, _, _ in found if step <= iteration), default=None), {}
         for name, path in ((name, path) for step, name, path in found if step == latest):
-            with suppress(OSError):  # A damaged picture must not keep a run from going on.
-                Image.open(io.BytesIO(png := path.read_bytes())).load()
-                pngs[name] = png
+            with suppress(OSError), Image.open(path) as image:  # A damaged picture must not keep a run from going on.
+                image.load()
+                pngs[name] = path.read_bytes()
         return pngs
 
     def close(self) -> None:

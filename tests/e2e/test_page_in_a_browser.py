@@ -138,6 +138,8 @@ def test_the_slider_changes_the_pictures(page):
     page.find("#time").send_keys(Keys.RIGHT * 4)
     page.find("#axis").send_keys("e")
     assert (page.find("#moment").text, page.shade_of(0), page.shade_of(1)) == ("epoch 100", 100, 101)
+    page.find("#top").click()
+    assert (page.find("#moment").text, page.shade_of(0)) == ("epoch 100", 100)
     page.seen("#play").click()
     WebDriverWait(page.driver, 60).until(lambda _: page.find("#play").text == "Play")
     assert page.shade_of(0) == 200
@@ -176,7 +178,7 @@ def test_the_pointer_names_a_line_and_picks_its_run_out(page):
     where = "node.getPointAtLength(node.getTotalLength()).matrixTransform(node.getScreenCTM())"
     (x,), (y,) = (page.each(".chart:first-child .lines > g:last-child .line", f"{where}.{axis}") for axis in "xy")
     moving = ActionChains(page.driver, duration=0)
-    moving.w3c_actions.pointer_action.move_to_location(math.ceil(x) + 1, math.ceil(y) + 1)
+    moving.w3c_actions.pointer_action.move_to_location(math.ceil(x) + 1, math.ceil(y))
     moving.perform()
     lines = ["trial-0", "val_loss 0.643571", "epoch 200, step 20,000", "lr=1e-05, seed=0"]
     assert [each.strip() for each in page.find("#tooltip").text.splitlines()] == lines
@@ -193,7 +195,7 @@ def test_a_diverged_run_does_not_flatten_the_others(opened):
     height = "node.getBBox().height"
     assert page.each(".lines > g:last-child .line", height)[0] > 150
     page.seen(".chart button", "outliers").click()
-    assert page.each(".lines > g:last-child .line", height)[0] < 10 and "1e+30" in page.each(".chart text")
+    assert page.each(".lines > g:last-child .line", height)[0] < 10 and "1e+28" in page.each(".chart text")
 
 
 def test_names_and_values_stay_text(opened):

@@ -8,7 +8,8 @@ from stepkit.base.epoch import Row
 from stepkit.report.comparing.columns import metric_names
 from stepkit.report.comparing.comparison import Comparison
 
-_MOST_POINTS = 600
+_MOST_POINTS = 1000
+_STRETCHES = 200
 
 
 def curves_of(comparison: Comparison) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def _thinned(rows: list[Row], name: str) -> list[Row]:
     """A long line keeps its ends, and of each stretch the extremes and a value that is not finite."""
     if len(rows) <= _MOST_POINTS:
         return rows
-    length, kept = math.ceil(2 * len(rows) / _MOST_POINTS), {0, len(rows) - 1}
+    length, kept = math.ceil(len(rows) / _STRETCHES), {0, len(rows) - 1}
     for start in range(0, len(rows), length):
         values = {index: row[name] for index, row in enumerate(rows[start : start + length], start)}
         finite = [(value, index) for index, value in values.items() if value is not None]

@@ -39,8 +39,6 @@ def one_run(run: Overview, width: int) -> list[Text]:
 def several_runs(comparison: Comparison, width: int) -> list[Text]:
     runs, leading = comparison.runs, comparison.leading
     strips = [Strip([each.title, *each.cells], each.is_numeric) for each in comparison.columns]
-    if leading is not None:
-        strips.append(Strip([f"{leading} by epoch", *(_curve(run, leading, _SHORT_CURVE_WIDTH) for run in runs)]))
     names = Strip(["run", *(run["run"] for run in runs)])
     folder, short = short_names(runs)
     is_shortened = bool(folder) and width_of([names, *strips]) > width
@@ -50,7 +48,11 @@ def several_runs(comparison: Comparison, width: int) -> list[Text]:
         *comparison.order(),
         *comparison.captions(),
     ]
-    blocks = table(Strip(["run", *short]) if is_shortened else names, strips, width)
+    names = Strip(["run", *short]) if is_shortened else names
+    blocks = table(names, strips, width)
+    if leading is not None:
+        curves = Strip([f"{leading} by epoch", *(_curve(run, leading, _SHORT_CURVE_WIDTH) for run in runs)])
+        blocks = min(table(names, [*strips, curves], width), blocks, key=len)  # They are not worth one more table.
     return [*blocks, paragraph(" ".join(summary), width)]
 
 

@@ -94,6 +94,8 @@ def test_columns_that_do_not_fit_continue_below_the_same_names():
         "trial-1     7.286  -6,701,935  █▃▂▁",
     ]
     assert summary.plain == "2 runs: 2 finished. All are in runs/sweep/."
+    (table, _) = several_runs(compare(find_runs([Path("runs")]).runs), 95)
+    assert "tokens" in table.plain and "by epoch" not in table.plain
 
 
 def test_odd_runs_have_rows_that_say_so(rows):

@@ -36,7 +36,7 @@ class Chart {
     const { width, height } = this.svg.getBoundingClientRect();
     const [range, isLog] = this.valueRange(runs);
     const bottom = height - MARGIN.bottom;
-    const levels = range ? (isLog ? logTicks : linearTicks)(range, Math.max(2, Math.round(height / 42))) : [];
+    const levels = range ? (isLog ? logTicks : linearTicks)(range, Math.max(2, Math.round(height / 31))) : [];
     const left = 14 + 6.5 * Math.max(4, ...levels.map((level) => formatted(level, 6).length));
     const times = runs.flatMap((run) => [this.timesOf(run)[0], this.timesOf(run).at(-1)]);
     const span = [Math.min(...times), Math.max(...times)];
@@ -65,7 +65,7 @@ class Chart {
     const ends = [all[0], all.at(-1)];
     const usual = all.length ? usualRange(all) : ends;
     const range = this.showsOutliers ? ends : usual;
-    const isLog = canBeLog && (this.isLog ?? range[1] / range[0] > LOG_RATIO);
+    const isLog = canBeLog && (this.isLog ?? suitsLog(this.showsOutliers ? ends : all));
     this.outliers.hidden = usual.every((end, index) => end === ends[index]);
     this.outliers.ariaPressed = this.showsOutliers;
     this.log.hidden = !canBeLog;
@@ -89,7 +89,8 @@ class Chart {
       if (values.length <= MOST_DOTS || !(follows || leads)) paths.dots += `M${place}h0`;
     });
     const strokes = Object.entries(paths).filter(([, d]) => d);
-    return { points, node: shape("g", { colour }, ...strokes.map(([kind, d]) => shape("path", { class: kind, d }))) };
+    const node = shape("g", { colour }, ...strokes.map(([kind, d]) => shape("path", { class: kind, d })));
+    return { points, values, node };
   }
 
   highlight() {
@@ -139,9 +140,10 @@ function axes({ left, right, bottom }, moments, x, levels, y) {
 /** The nearer end of the stretch of line that is closest to the pointer. */
 function nearestPoint(drawn, [x, y]) {
   let [nearest, least] = [null, REACH];
-  for (const [run, { points }] of drawn) {
+  for (const [run, { points, values }] of drawn) {
     points.forEach(([fromX, fromY], at) => {
-      const [toX, toY] = points[at + 1] ?? [fromX, fromY];
+      const isJoined = values[at] !== null && typeof values[at + 1] === "number";
+      const [toX, toY] = points[isJoined ? at + 1 : at];
       const [across, up] = [toX - fromX, toY - fromY];
       const along = ((x - fromX) * across + (y - fromY) * up) / (across ** 2 + up ** 2 || 1);
       const share = Math.max(0, Math.min(1, along));

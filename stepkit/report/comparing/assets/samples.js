@@ -1,15 +1,15 @@
 // Each run's samples, along one slider over time.
 
-const FRAME_MILLISECONDS = 350;
+const [LONGEST_FRAME, WHOLE_PLAY] = [400, 10_000]; // Milliseconds.
 const MOST_TILES = 24; // With more, one name of samples is shown at first.
 
-const player = { tiles: [], moments: [], timer: null };
+const player = { tiles: [], moments: [], chosen: null, timer: null };
 
 function tile(run, reel, colour) {
   const load = () => image.classList.toggle("enlarged", image.clientWidth > 1.5 * image.naturalWidth);
   const image = element("img", { alt: `${reel.name} of ${data.names[run]}`, load });
   const when = element("div", { class: "quiet" });
-  const name = element("b", { class: "name", title: data.names[run] }, data.names[run]);
+  const name = element("b", { class: "name" }, ...breakable(data.names[run]));
   const caption = element("figcaption", {}, element("div", { class: "controls" }, swatch(colour), name), when);
   const node = element("figure", { class: "card", ...standingFor(run) }, caption, image);
   return { node, image, when, frames: reel.frames[run], label: data.reels.length > 1 ? `${reel.name}, ` : "" };
@@ -17,7 +17,7 @@ function tile(run, reel, colour) {
 
 /** Each tile gets its run's latest picture at that moment. */
 function showMoment() {
-  const moment = player.moments[byId("time").value];
+  const moment = player.moments[byId("time").value]?.[state.axis];
   byId("moment").textContent = moment === undefined ? "" : `${state.axis} ${grouped(moment)}`;
   for (const { image, when, frames, label } of player.tiles) {
     const frame = frames.findLast((each) => each[state.axis] <= moment);
@@ -28,19 +28,27 @@ function showMoment() {
   }
 }
 
-/** The slider stays as far along as it was. */
 function drawGallery() {
   const [slider, colourOf, chosen] = [byId("time"), colouring(), byId("reel").value];
   const reels = chosen === "all" ? data.reels : [data.reels[chosen]];
   const reelsOf = (run) => reels.filter((reel) => reel.frames[run].length);
-  const moments = reels.flatMap((reel) => reel.frames.flat().map((frame) => frame[state.axis]));
-  const share = player.moments.length > 1 ? slider.value / slider.max : 1;
   player.tiles = shownRuns().flatMap((run) => reelsOf(run).map((reel) => tile(run, reel, colourOf(run))));
-  player.moments = [...new Set(moments)].sort((a, b) => a - b);
-  slider.max = player.moments.length - 1;
-  slider.value = Math.round(share * slider.max);
+  const frames = player.tiles.flatMap((each) => each.frames).reverse(); // So the first run ties steps to epochs.
+  const byTime = new Map(frames.map((frame) => [frame[state.axis], frame]));
+  player.moments = [...byTime.values()].sort((a, b) => a[state.axis] - b[state.axis]);
+  slider.max = Math.max(0, player.moments.length - 1);
+  slider.value = player.moments.findLastIndex((each) => each[state.axis] <= (player.chosen?.[state.axis] ?? Infinity));
   byId("gallery").style.setProperty("--size", `${byId("size").value}px`);
   byId("gallery").replaceChildren(...player.tiles.map((each) => each.node));
+  showMoment();
+}
+
+const isAtEnd = () => byId("time").value === byId("time").max;
+
+/** The moment is remembered, so that the slider stays there when the runs or the axis change. */
+function moveTo(index) {
+  byId("time").value = index;
+  player.chosen = isAtEnd() ? null : player.moments[index];
   showMoment();
 }
 
@@ -51,15 +59,12 @@ function pause() {
 }
 
 function play() {
-  const slider = byId("time");
-  const moveTo = (index) => {
-    slider.value = index;
-    showMoment();
-    if (slider.value === slider.max) pause();
-  };
+  if (isAtEnd()) moveTo(0);
   byId("play").textContent = "Pause";
-  player.timer = setInterval(() => moveTo(Number(slider.value) + 1), FRAME_MILLISECONDS);
-  if (slider.value === slider.max) moveTo(0);
+  player.timer = setInterval(() => {
+    moveTo(byId("time").valueAsNumber + 1);
+    if (isAtEnd()) pause();
+  }, Math.min(LONGEST_FRAME, WHOLE_PLAY / player.moments.length));
 }
 
 function setUpSamples() {
@@ -71,9 +76,9 @@ function setUpSamples() {
   byId("thinned").hidden = !data.reels.some((reel) => reel.isThinned);
   for (const id of ["reel", "size"]) byId(id).addEventListener("change", drawGallery);
   byId("play").addEventListener("click", () => (player.timer === null ? play() : pause()));
-  byId("time").addEventListener("input", () => {
+  byId("time").addEventListener("input", (event) => {
     pause();
-    showMoment();
+    moveTo(event.target.valueAsNumber);
   });
   listeners.change.push(drawGallery);
 }

@@ -1,12 +1,19 @@
 // From values to pixels, and the round numbers that label an axis.
 
-const LOG_RATIO = 1000; // Values that span more than this start on a logarithmic axis.
+const LOG_RATIO = 100; // A chart starts on a logarithmic axis if most of its values span more than this.
 const FAR = 1e5; // Pixels. Browsers draw nothing sensible beyond it.
+
+/** The range of nine in ten of the sorted values. */
+const bulkOf = (sorted) => [0.05, 0.95].map((share) => sorted[Math.round(share * (sorted.length - 1))]);
+
+function suitsLog(sorted) {
+  const [low, high] = bulkOf(sorted);
+  return high / low > LOG_RATIO;
+}
 
 /** The ends of the sorted values without those far from the rest, so that a diverged run flattens no others. */
 function usualRange(sorted) {
-  const at = (share) => sorted[Math.round(share * (sorted.length - 1))];
-  const [low, high] = [at(0.05), at(0.95)];
+  const [low, high] = bulkOf(sorted);
   const reach = 10 * (high - low);
   const kept = reach > 0 ? sorted.filter((value) => value >= low - reach && value <= high + reach) : sorted;
   return [kept[0], kept.at(-1)];
@@ -38,7 +45,7 @@ function logTicks([low, high], most) {
   const within = (ticks) => ticks.filter((tick) => tick >= low && tick <= high);
   const fine = within(powers.flatMap((power) => [1, 2, 5].map((factor) => Number(`${factor}e${power}`))));
   if (fine.length < 3) return linearTicks([low, high], most);
-  if (fine.length <= most + 2) return fine;
+  if (fine.length <= most + 1) return fine;
   const stride = Math.ceil((last - first) / most);
   return within(powers.filter((power) => power % stride === 0).map((power) => Number(`1e${power}`)));
 }

@@ -4,7 +4,7 @@ const TOP_RUNS = 5;
 
 const showOnly = (runs) => update({ unticked: new Set(RUNS.filter((run) => !runs.includes(run))) });
 
-function legendEntry(run, colour) {
+function legendEntry(run, colour, figure) {
   const change = (event) => {
     state.unticked[event.target.checked ? "delete" : "add"](run);
     update();
@@ -12,22 +12,23 @@ function legendEntry(run, colour) {
   };
   const tick = element("input", { type: "checkbox", change, focus: () => light(run), blur: () => light(null) });
   tick.checked = !state.unticked.has(run);
-  const figure = state.sortedBy && state.sortedBy !== NAME && state.sortedBy.isNumeric ? state.sortedBy : null;
   return element(
     "li",
     { ...standingFor(run), colour },
-    element("label", {}, tick, element("span", { class: `name ${statusClass(run)}` }, data.names[run])),
+    element("label", {}, tick, element("span", { class: `name ${statusClass(run)}` }, ...breakable(data.names[run]))),
     element("button", { title: "Show only this run", click: () => showOnly([run]) }, "only"),
-    ...(figure ? [element("span", { class: "quiet", title: figure.title }, figure.cells[run])] : []),
+    ...(figure ? [element("span", { class: "quiet" }, figure.cells[run])] : []),
   );
 }
 
 function drawSidebar() {
   const colourOf = colouring();
   const hasKey = state.colouredBy !== NAME && new Set(state.colouredBy.cells).size <= PALETTE.length;
+  const figure = state.sortedBy?.isNumeric ? state.sortedBy : null;
+  byId("figure").textContent = figure?.title ?? "";
   byId("count").textContent = `${grouped(shownRuns().length)} of ${grouped(RUNS.length)} shown`;
   byId("colours").replaceChildren(...(hasKey ? chips(state.colouredBy, colourOf) : []));
-  byId("legend").replaceChildren(...listedRuns().map((run) => legendEntry(run, colourOf(run))));
+  byId("legend").replaceChildren(...listedRuns().map((run) => legendEntry(run, colourOf(run), figure)));
 }
 
 function setUpSidebar() {

@@ -76,8 +76,9 @@ function cellsOf(column) {
 
 /** More runs than colours are easier to read by the values of a setting. */
 function firstColouring() {
-  const hasFewValues = (column) => new Set(column.cells).size <= PALETTE.length;
-  return (RUNS.length > PALETTE.length && SETTINGS.find(hasFewValues)) || NAME;
+  const variety = (column) => new Set(column.cells).size;
+  const telling = SETTINGS.filter((column) => column.title !== "seed" && variety(column) <= PALETTE.length);
+  return (RUNS.length > PALETTE.length && telling.sort((a, b) => variety(b) - variety(a))[0]) || NAME;
 }
 
 /** A function from a run to its colour. */
