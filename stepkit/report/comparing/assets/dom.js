@@ -21,7 +21,7 @@ const swatch = (colour) => element("span", { class: "swatch", colour });
 const option = (value, label) => element("option", { value }, label);
 const grouped = (count) => count.toLocaleString("en-US");
 
-/** A name that wraps between its parts, and so not inside a number. */
+/** Text that wraps between its parts, and so not inside a number. */
 const breakable = (name) => name.split(/(?<=[,/])/).map((part) => element("span", { class: "part" }, part));
 
 function formatted(value, digits = 4) {

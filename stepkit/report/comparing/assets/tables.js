@@ -26,7 +26,8 @@ function heading(column) {
 function tableRow(run, colour) {
   const cells = COLUMNS.map((column) => {
     const tone = column === STATUS ? statusClass(run) : column.cells[run] === "nan" ? "bad" : "";
-    const content = element("div", { class: tone }, ...(column === NAME ? [swatch(colour)] : []), column.cells[run]);
+    const words = column.isNumeric ? [column.cells[run]] : breakable(column.cells[run]);
+    const content = element("div", { class: tone }, ...(column === NAME ? [swatch(colour)] : []), ...words);
     return element("td", { class: classOf(column) }, content);
   });
   return element("tr", standingFor(run), ...cells);
