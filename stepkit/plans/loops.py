@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from stepkit.base.process.memory import keeping_large_blocks
 from stepkit.compat.in_tensorflow import tf_runtime
 from stepkit.data.batches import DeviceFeed, StackedFeed, components, from_components
 from stepkit.data.passes import IteratorFeed
@@ -80,7 +81,8 @@ def over_device_data(spec: Any, step: Step) -> Loop:
         return _repeat(step, call, batch_at)
 
     def run(feed: DeviceFeed, call: Call) -> tuple[int, tf.Tensor]:
-        return feed.steps, loop(feed.arrays, feed.order, tf.constant(feed.first), call)
+        with keeping_large_blocks():
+            return feed.steps, loop(feed.arrays, feed.order, tf.constant(feed.first), call)
 
     return run
 

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+_C = ctypes.CDLL(None)
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_KEPT_BY_ANY_THREAD = 2**25  # Only the main thread keeps blocks far over this, and old versions of glibc none.
-_KEPT = 2**28  # XLA takes the memory of a whole call as one block.
+_LARGEST_TENSOR, _LARGEST_BLOCK = 2**25, 2**26
+_largest_kept: int | None = None  # None while glibc is left alone. It has no way to read a setting back.
 
 
 def reuse_freed_memory(pieces: int) -> None:
@@ -14,11 +17,23 @@ def reuse_freed_memory(pieces: int) -> None:
     Each thread keeps its own, so a tensor that is too large to keep is also too large in `pieces` micro-batches.
     One heap for all threads would keep less, but makes small steps a fifth slower.
     """
+    global _largest_kept
     if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        _largest_kept = _LARGEST_TENSOR // pieces
         _call("mallopt", _TRIM_THRESHOLD, 2**30)
-        _call("mallopt", _MMAP_THRESHOLD, _KEPT_BY_ANY_THREAD // pieces)
-        if pieces == 1:
-            _call("mallopt", _MMAP_THRESHOLD, _KEPT)
+        _call("mallopt", _MMAP_THRESHOLD, _largest_kept)
+
+
+@contextmanager
+def keeping_large_blocks() -> Iterator[None]:
+    """Around a call of XLA, which takes all its memory as one block."""
+    if _largest_kept:
+        _call("mallopt", _MMAP_THRESHOLD, _LARGEST_BLOCK)
+    try:
+        yield
+    finally:
+        if _largest_kept:
+            _call("mallopt", _MMAP_THRESHOLD, _largest_kept)
 
 
 def release_freed_memory() -> None:
@@ -27,4 +42,4 @@ def release_freed_memory() -> None:
 
 
 def _call(name: str, *arguments: int) -> None:
-    getattr(ctypes.CDLL(None), name, lambda *_: None)(*arguments)
+    getattr(_C, name, lambda *_: None)(*arguments)
