@@ -70,7 +70,7 @@ FLAGS = {
     "predict": "which best recipe steps devices out seed data",
     "sample": "which best recipe count seed out draw-with pixel-range devices label",
     "export": "which best recipe out format raw",
-    "show": "json",
+    "show": "json sort reverse html",
     "new": "from",
 }
 

@@ -13,6 +13,7 @@ from stepkit.store.places.place import Place, place_of
 
 FORMAT = 4
 METADATA = "run.json"
+SWEEP_FILE = "sweep.json"  # Beside the runs of a sweep.
 
 
 def is_run(path: Place) -> bool:

@@ -95,7 +95,7 @@ def fifty_runs(tmp_path_factory):
         return {"fake": {epoch: shade(epoch + index) for epoch in range(100 if index == 1 else 20, 201, 20)}}
 
     make_grid(folder := tmp_path_factory.mktemp("runs"), 50, epochs=200, samples=samples)
-    assert main(["show", str(folder), "--html", str(folder / "report.html")]) == 0
+    assert main(["show", f"{folder}/*", "--html", str(folder / "report.html")]) == 0
     return folder / "report.html"
 
 
@@ -190,7 +190,7 @@ def test_the_pointer_names_a_line_and_picks_its_run_out(page):
 def test_a_diverged_run_does_not_flatten_the_others(opened):
     make_run("runs/a", {"loss": [1 + epoch / 100 for epoch in range(100)]})
     make_run("runs/b", {"loss": [1.5, 1e12, 1e30, math.nan]}, status="diverged")
-    assert main(["show", "runs", "--html", "report.html"]) == 0
+    assert main(["show", "runs/*", "--html", "report.html"]) == 0
     page = opened("report.html")
     height = "node.getBBox().height"
     assert page.each(".lines > g:last-child .line", height)[0] > 150

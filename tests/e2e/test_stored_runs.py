@@ -82,7 +82,7 @@ def test_show_tells_of_a_live_run_a_dead_one_and_their_differences(capsys):
     assert "loss -2 in epoch 3" in one and "█▅▁" in one and "[red]odd" in one and "▁ █" in one
     assert both["runs"][0]["checkpoints"] == [2, 3] and both["differences"].keys() == {"epochs", "seed", "keep", "best"}
     assert "seed" in shown("a", "b") and "batch_norm" not in shown("a", "b")
-    assert json.loads(shown(".", "--json")) == both
+    assert main(["show", "."]) == 2 and "These inside it are: a, b." in capsys.readouterr().err
     lines = "show a", "show a b --sort loss", "show a b --html report.html"
     check = f"assert not any(m.main(each.split()) for each in {lines}) and 'numpy' not in sys.modules"
     run(sys.executable, "-c", f"import sys, stepkit.cli.main as m; {check}")
@@ -93,7 +93,7 @@ def test_show_fits_the_terminal_that_it_is_in():
     reader, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 60))
     environment = {name: value for name, value in os.environ.items() if name != "COLUMNS"} | {"TERM": "dumb"}
-    command = [sys.executable, "-m", "stepkit", "show", "runs"]
+    command = [sys.executable, "-m", "stepkit", "show", "runs/*"]
     with subprocess.Popen(command, stdout=terminal, env=environment), os.fdopen(reader, "rb", buffering=0) as screen:
         os.close(terminal)
         lines = list(itertools.takewhile(lambda line: "10 runs" not in line, map(bytes.decode, screen)))

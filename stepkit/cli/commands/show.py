@@ -17,7 +17,7 @@ from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.report import text
 from stepkit.report.comparing.comparison import Comparison, compare
-from stepkit.report.comparing.finding import Found, find_runs
+from stepkit.report.comparing.finding import Found, find_runs, require_a_run_or_a_sweep
 from stepkit.report.comparing.terminal import one_run, several_runs
 from stepkit.report.overview import what_differs
 from stepkit.store.places.place import Place, place_of
@@ -29,7 +29,7 @@ _MOST_NAMED = 5
 class Flags:
     """Show a run, or compare several."""
 
-    # the folders or URLs of runs, or of folders of runs
+    # the folders or URLs of runs or sweeps
     runs: Annotated[Positional[list[str]], arg(metavar="RUN [RUN ...]", help_behavior_hint="")]
     # rank the runs by their best epoch (min:val_loss, max:val_accuracy), or by any metric or setting
     sort: Annotated[str | None, arg(metavar="[min:|max:]NAME")] = None
@@ -47,6 +47,8 @@ def main(arguments: Sequence[str]) -> int:
         raise StepkitError("Name the folder of a run, or several: stepkit show RUN...")
     for each in asked.runs:
         check_path_length("RUN", each)
+    if len(asked.runs) == 1:
+        require_a_run_or_a_sweep(place_of(asked.runs[0]))
     found = find_runs(map(place_of, asked.runs))
     if found.runs:
         comparison = compare(found.runs, asked.sort, reverse=asked.reverse)

@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, some_of
 from stepkit.report.comparing.columns import in_natural_order
 from stepkit.report.overview import Overview, overview_of
-from stepkit.store.metadata import is_run
+from stepkit.store.metadata import SWEEP_FILE, is_run
 from stepkit.store.places.file_systems import StoreError
 from stepkit.store.places.place import Place, names_in, require_present
 from stepkit.store.places.remote import Remote
 
 _DEPTH = 3  # Enough for the trials in runs/project/sweep, and it keeps a slip such as ~ from reading a whole disk.
 _READERS = 64  # They mostly wait: for a store, or for a job on another machine to renew its lease.
-_FIX = "Give the folder that holds its run.json, or a folder of runs."
+_FIX = "Give the folder that holds its run.json, or a sweep's."
 
 
 @dataclass
@@ -44,6 +44,14 @@ def find_runs(named: Iterable[Place]) -> Found:
             found.runs.append(run)
             found.places[run["run"]] = place
     return found
+
+
+def require_a_run_or_a_sweep(place: Place) -> None:
+    """For a name that stands alone. A script may rely on the exit code to tell whether it is a run."""
+    runs = list(_runs_in(place, 1))
+    if runs and runs != [place] and not (place / SWEEP_FILE).exists():
+        inside = some_of(runs, 10)
+        raise StepkitError(f"{place} is not a stepkit run. These inside it are: {inside}. To see all, give {place}/*")
 
 
 def _matches(place: Place) -> list[Place]:

@@ -30,8 +30,9 @@ def place_of(given: str | os.PathLike[str]) -> Place:
     if is_collapsed_url(given):
         check_path_length("The path", given)
     if (text := str(given)).startswith(("file://", "local://")):
-        return Path(unquote(re.sub(r"^\w+://(localhost(?=/))?", "", text))).expanduser()
-    return Remote.at(text) if is_url(text) else Path(given).expanduser()
+        text = unquote(re.sub(r"^\w+://(localhost(?=/))?", "", text))
+    # As in a shell, a ~ that names no user stays as it is, where Path.expanduser raises.
+    return Remote.at(text) if is_url(text) else Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def require_present(place: Place, fix: str) -> None:

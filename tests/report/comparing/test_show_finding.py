@@ -47,13 +47,15 @@ def test_a_folder_stands_for_the_runs_inside_it(found):
     make_run("runs/.hidden", {})
     make_run("runs/gan/inner", {})
     assert found("runs/sweep") == found("runs/sweep/") == (TRIALS, "")
-    assert found("runs") == found(".") == found("runs/gan", "runs") == (["runs/gan", *TRIALS], "")
+    assert found("./*") == found("runs/gan", "runs") == (["runs/gan", *TRIALS], "")
+    assert "These inside it are: runs/gan. To see all, give runs/*" in found("runs", code=2)[1]
     assert found("runs/sweep/*-1*") == (["runs/sweep/trial-1", "runs/sweep/trial-10"], "")
 
 
 def test_a_mistyped_name_and_a_lack_of_runs_are_errors(found):
     for names, message in [
         (["runs/gan", "runs/swep"], "runs/swep does not exist"),
+        (["~no-such-user/gan"], "~no-such-user/gan does not exist"),
         (["runs/gan", "runs/x*"], "runs/x* does not exist"),
         (["runs/notes.txt", "runs/empty"], "runs/notes.txt is not a stepkit run"),
     ]:
@@ -63,7 +65,7 @@ def test_a_mistyped_name_and_a_lack_of_runs_are_errors(found):
 
 def test_a_run_that_cannot_be_read_is_an_error_that_hides_no_other(found):
     Path("runs/gan/run.json").write_text('{"stepkit"')
-    names, said = found("runs", code=2)
+    names, said = found("runs/gan", "runs/sweep", code=2)
     assert names == TRIALS and "runs/gan/run.json cannot be read" in said
     assert found("runs/gan", code=2) == (None, said)
 
@@ -80,7 +82,7 @@ def test_a_folder_that_may_not_be_read_is_told_of(found, monkeypatch):
     Path("runs/lost+found").mkdir()
     monkeypatch.setattr(finding, "is_run", refusing(finding.is_run))
     monkeypatch.setattr(finding, "overview_of", refusing(finding.overview_of))
-    names, said = found("runs", code=2)
+    names, said = found("runs/gan", "runs", code=2)
     assert names == TRIALS and "runs/gan cannot be read" in said and "lost+found" not in said
 
 
@@ -89,7 +91,7 @@ def test_the_leases_of_live_runs_are_watched_at_the_same_time(found, monkeypatch
         make_run(f"live/{index}", {}, status="running")
     meeting = threading.Barrier(10, timeout=60)
     monkeypatch.setattr(overview, "is_in_use", lambda run: meeting.wait() >= 0)
-    assert len(found("live")[0]) == 10
+    assert len(found("live/*")[0]) == 10
 
 
 def test_runs_and_their_page_at_a_url(found, tmp_path):
@@ -98,9 +100,9 @@ def test_runs_and_their_page_at_a_url(found, tmp_path):
     for name in files_in(Path("runs")):
         (store / "runs" / name).upload(Path("runs", name))
     expected = [f"{url}/{name}" for name in ("runs/gan", *TRIALS)]
-    assert found(f"{url}/runs") == (expected, "") and found(f"{url}/runs/*")[0] == expected
+    assert found(f"{url}/runs/gan", f"{url}/runs") == (expected, "") and found(f"{url}/runs/*")[0] == expected
     assert "does not exist" in found(f"{url}/rnus", code=2)[1]
     for _ in range(2):
-        assert "Wrote" in found(f"{url}/runs", "--html", f"{url}/report.html")[1]
+        assert "Wrote" in found(f"{url}/runs/*", "--html", f"{url}/report.html")[1]
     assert b"data:image/png" in (store / "report.html").read_bytes()
-    assert "is not a page" in found(f"{url}/runs", "--html", f"{url}/runs/gan/run.json", code=2)[1]
+    assert "is not a page" in found(f"{url}/runs/*", "--html", f"{url}/runs/gan/run.json", code=2)[1]

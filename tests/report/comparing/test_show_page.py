@@ -26,7 +26,7 @@ def decoded(source):
 
 def test_fifty_long_runs_make_a_small_page_with_no_address_in_it(capsys):
     make_grid("runs", 50, epochs=300)
-    data = data_of("runs")
+    data = data_of("runs/*")
     assert [chart["name"] for chart in data["charts"]] == ["val_loss", "loss", "tokens"] and len(data["axes"]) == 1
     assert len(data["charts"][0]["lines"][0]["values"]) == 300 and data["charts"][0]["lines"][6] is None
     assert Path("report.html").stat().st_size < 500_000 and "://" not in Path("report.html").read_text()
@@ -61,7 +61,7 @@ def test_many_pictures_share_the_budget_at_the_same_steps(monkeypatch):
     for name, shape in [("grey", (64, 64)), ("clear", (64, 64, 4)), ("wide", (10, 2000, 3))]:
         grids = {epoch: noise.integers(256, size=shape, dtype=np.uint8) for epoch in range(1, 22)}
         make_run(f"runs/{name}", {"loss": [1.0] * 21}, samples={"fake": grids})
-    data = data_of("runs")
+    data = data_of("runs/*")
     (reel,) = data["reels"]
     assert reel["isThinned"] and sum(map(len, data["pictures"])) < 60_000 * 4 / 3 + 30 * len(data["pictures"])
     assert [[frame["epoch"] for frame in frames] for frames in reel["frames"]] == [[1, 5, 9, 13, 17, 21]] * 3
@@ -71,7 +71,7 @@ def test_many_pictures_share_the_budget_at_the_same_steps(monkeypatch):
 def test_no_text_becomes_markup():
     make_run("<b>&/one", dict.fromkeys(MARKUP, (1.0,)), config={"note": "\ud800\0"}, captions={MARKUP[0]: MARKUP[1]})
     make_run("<b>&/two", {})
-    data, page = data_of("<b>&"), Path("report.html").read_text()
+    data, page = data_of("<b>&/*"), Path("report.html").read_text()
     assert [chart["name"] for chart in data["charts"]] == MARKUP and "<title>&lt;b&gt;&amp;</title>" in page
     assert page.count("<script") == page.count("</script") == 2 and "<img" not in page and "<!--" not in page
     assert next(each for each in data["columns"] if each["title"] == "note")["cells"] == [r"\ud800\x00", "-"]
@@ -87,12 +87,12 @@ def test_only_an_earlier_page_is_replaced(capsys):
     make_grid("runs", 2)
     Path("mine.html").write_text("<p>Mine</p>")
     for target in ("mine.html", "runs/trial-0", "runs/trial-0/run.json", ""):
-        assert main(["show", "runs", "--html", target]) == 2 and "is not a page" in capsys.readouterr().err
-    assert main(["show", "runs", "--html", "mine.html/a.html"]) == 1 and "Could not write" in capsys.readouterr().err
+        assert main(["show", "runs/*", "--html", target]) == 2 and "is not a page" in capsys.readouterr().err
+    assert main(["show", "runs/*", "--html", "mine.html/a.html"]) == 1 and "Could not write" in capsys.readouterr().err
     assert Path("mine.html").read_text() == "<p>Mine</p>"
 
     assert main(["show", "runs/trial-0", "--html", "new/page.html"]) == 0
     Path("link.html").symlink_to("new/page.html")
-    assert main(["show", "runs", "--html", "link.html"]) == 0
+    assert main(["show", "runs/*", "--html", "link.html"]) == 0
     assert Path("link.html").is_symlink() and "trial-1" in Path("new/page.html").read_text()
     assert [each.name for each in Path("new").iterdir()] == ["page.html"]

@@ -45,7 +45,7 @@ def numbers_in(lines):
 def test_a_pipe_gets_one_line_for_each_run(count, rows, monkeypatch):
     monkeypatch.setenv("COLUMNS", "30")
     make_grid("runs", count, name=LONG_NAME)
-    table = rows("runs")
+    table = rows("runs/*")
     assert list(table) == [f"runs/{LONG_NAME.format(index)}" for index in range(count)]
     second = table[f"runs/{LONG_NAME.format(1)}"]
     expected = {"min val_loss": "7.286", "in epoch": "4", "step": "400", "lr": "0.0003", "tokens": "-6,701,935"}
@@ -100,7 +100,7 @@ def test_columns_that_do_not_fit_continue_below_the_same_names():
 
 def test_odd_runs_have_rows_that_say_so(rows):
     make_grid("runs", 10)
-    table, titles = rows("runs"), ("status", "epoch", "min val_loss", "val_loss")
+    table, titles = rows("runs/*"), ("status", "epoch", "min val_loss", "val_loss")
     assert [[table[f"runs/trial-{index}"][title] for title in titles] for index in (3, 6, 9)] == [
         ["diverged", "4", "2.595", "nan"],
         ["finished", "4", "-", "-"],
@@ -192,7 +192,7 @@ def test_figures_of_different_extractors_get_a_remark(capsys):
 def test_names_and_values_stay_text(rows):
     for index, words in enumerate(MARKUP):
         make_run(f"runs/[red]{index}\x1b[2J", {words: [1.0]}, config={"note": words + "\n"})
-    table = rows("runs")
+    table = rows("runs/*")
     for index, words in enumerate(MARKUP):
         row = table[rf"runs/[red]{index}\x1b[2J"]
         assert row["note"] == words + r"\n" and row[words] == "1"
