@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "train a recipe, or continue its run",
     "check": "look for silent faults in a recipe's step, on the CPU",
     "bench": "measure a recipe's speed under each plan and setting",
+    "sweep": "train a recipe under many values of its flags, and rank the runs",
     "eval": "evaluate a run's step",
     "predict": "write what a run's step predicts",
     "sample": "draw new pictures or rows from a run's step",

@@ -14,6 +14,7 @@ from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
 from stepkit.cli.restarting import Restart
 from stepkit.cli.startup import import_tensorflow
+from stepkit.sweeps.running.tether import follow_the_sweep
 
 _CODES = {
     "finished": exits.DONE,
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     exits.pause_on_signals()
     exits.leave_on_second_ctrl_c()
     restart = Restart()
+    follow_the_sweep(exits.PAUSED)
     import_tensorflow()
     from stepkit.training.threads.choice import WorthARestart
     from stepkit.training.train import train_with

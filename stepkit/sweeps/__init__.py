@@ -1,0 +1,1 @@
+"""`stepkit sweep`: many runs of one recipe, as a grid or a search, and their ranking."""

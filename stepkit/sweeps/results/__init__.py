@@ -1,0 +1,1 @@
+"""What a sweep has found: the ranking, and its tables."""

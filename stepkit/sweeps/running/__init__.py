@@ -1,0 +1,1 @@
+"""Trains the trials in child processes, several at a time."""

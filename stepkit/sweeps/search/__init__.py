@@ -1,0 +1,1 @@
+"""Lets Optuna propose the trials, and prune them."""

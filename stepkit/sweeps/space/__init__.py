@@ -1,0 +1,1 @@
+"""From the flags of a sweep to its trials."""
