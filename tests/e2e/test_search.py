@@ -4,9 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from sweeping import starts, statuses, sweep, val_loss  # noqa: F401
+import sweeping
+from sweeping import starts, statuses, val_loss
 
 FOLDER = Path("runs/bowl-sweep")
+
+sweep = sweeping.sweep
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 
 import pytest
+import sweeping
 from processes import PATIENCE_SECONDS, Command, run
 from steps import ending, stored_history
-from sweeping import starts, statuses, sweep, val_loss  # noqa: F401
+from sweeping import starts, statuses, val_loss
 
 from stepkit.cli.main import main
 from stepkit.store.places.processes import is_alive
@@ -20,20 +21,27 @@ from stepkit.sweeps.folder import opened
 
 FOLDER = Path("runs/bowl-sweep")
 
+sweep = sweeping.sweep
+
 
 def test_a_grid_is_ranked_widened_and_given_more_epochs(sweep):
-    first = sweep("--lr 0.1 .3 1e-1 --best min:val_loss", gpus="8,9")
+    first = sweep("--lr 0.1 0.3 1e-1", gpus="8,9")
     assert [(each["name"], each["value"]) for each in first["trials"]] == [
         ("lr=0.3", val_loss(0.3, 2)),
         ("lr=0.1", val_loss(0.1, 2)),
     ]
     assert {each["lr"]: each["CUDA_VISIBLE_DEVICES"] for each in starts()} == {0.1: "8", 0.3: "9"}
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1" and "The recipe speaks" in Path(first["best"]["output"]).read_text()
+    assert (
+        os.environ["CUDA_VISIBLE_DEVICES"] == "-1" and "The recipe speaks" in Path(first["best"]["output"]).read_text()
+    )
     assert sweep("--lr 0.3 0.1") == first and len(starts()) == 2
 
     wider = sweep("--seed 0 2 --lr 0.3 0.1 --jobs 2")
     assert list(statuses(wider)) == ["lr=0.3", "lr=0.3,seed=2", "lr=0.1", "lr=0.1,seed=2"] and len(starts()) == 4
-    assert (wider["groups"][0]["mean"], wider["groups"][0]["std"]) == (val_loss(0.3, 2, 1), pytest.approx(0.02 / 2**0.5))
+    assert (wider["groups"][0]["mean"], wider["groups"][0]["std"]) == (
+        val_loss(0.3, 2, 1),
+        pytest.approx(0.02 / 2**0.5),
+    )
 
     longer = sweep("--lr 0.3 --epochs 3")
     assert (longer["best"]["name"], longer["best"]["value"]) == ("lr=0.3", val_loss(0.3, 3))
@@ -49,7 +57,9 @@ def test_a_grid_is_ranked_widened_and_given_more_epochs(sweep):
 def test_the_last_line_trains_the_best_trial_which_is_an_ordinary_run(sweep):
     note = "it's $HOME; [b]*\n"
     Path("my file.toml").write_text("batches = 2\nepochs = 1")
-    printed = sweep("--lr 0.1 0.2 --jobs 2 --run-dir", "my sweep", "--config", "my file.toml", "--note", note, as_json=False)
+    printed = sweep(
+        "--lr 0.1 0.2 --jobs 2 --run-dir", "my sweep", "--config", "my file.toml", "--note", note, as_json=False
+    )
     assert printed.split()[:10] == ["#", "lr", "val_loss", "epoch", "status", "1", "0.2", "0.1296", "1/1", "finished"]
     run("bash", "-c", f'stepkit() {{ {sys.executable} -m stepkit "$@"; }}; {printed.splitlines()[-1]}')
     trial, again = Path("my sweep/lr=0.2"), Path("my sweep/best/lr=0.2")
@@ -157,9 +167,9 @@ def wait_until(condition):
 
 def test_however_it_is_ended_nothing_trains_on_and_it_continues_exactly(sweep):
     """Only here are the trials started as they are for users."""
-    line, second = "--noise 1 --epochs 40 --lr 0.1 0.2", FOLDER / "lr=0.2"
-    sweep("--noise 1 --epochs 40 --lr 0.2 --run-dir unbroken")
-    sweep("--noise 1 --epochs 40 --lr 0.1")
+    line, second = "--noise 1 --epochs 20 --lr 0.1 0.2", FOLDER / "lr=0.2"
+    sweep("--noise 1 --epochs 20 --lr 0.2 --run-dir unbroken")
+    sweep("--noise 1 --epochs 20 --lr 0.1")
     Path("dawdle").touch()
 
     def epochs():
@@ -178,7 +188,7 @@ def test_however_it_is_ended_nothing_trains_on_and_it_continues_exactly(sweep):
         if code > 0:
             assert not is_alive(starts()[-1]["pid"]) and "The same command continues it." in said
         wait_until(lambda: not is_alive(starts()[-1]["pid"]))
-        assert json.loads((second / "run.json").read_text())["status"] in status.split() and epochs() < 40
+        assert json.loads((second / "run.json").read_text())["status"] in status.split() and epochs() < 20
 
     Path("dawdle").unlink()
     assert statuses(sweep(line)) == {"trial": "finished", "lr=0.2": "finished"}

@@ -214,7 +214,25 @@ def test_names_are_readable_and_the_same_in_any_order():
     assert name_for({"config.a": 1}, {"a=1", "a=1+2"}.__contains__) == "a=1+3"
 
 
-ODD = ["a b", "a/b", "a_b", "../..", "..", "*", "[x]", "$(x)", "'", '"', "\\", "a\nb", "\x1b[2J", "é", "猫", "x" * 300, ""]
+ODD = [
+    "a b",
+    "a/b",
+    "a_b",
+    "../..",
+    "..",
+    "*",
+    "[x]",
+    "$(x)",
+    "'",
+    '"',
+    "\\",
+    "a\nb",
+    "\x1b[2J",
+    "é",
+    "猫",
+    "x" * 300,
+    "",
+]
 
 
 def test_names_are_safe_and_distinct():

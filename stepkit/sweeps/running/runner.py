@@ -32,7 +32,13 @@ class Source(Protocol):
 
 class Runner:
     def __init__(
-        self, source: Source, goal: Goal, folder: SweepFolder, command: TrainCommand, slots: Slots, seconds: float | None
+        self,
+        source: Source,
+        goal: Goal,
+        folder: SweepFolder,
+        command: TrainCommand,
+        slots: Slots,
+        seconds: float | None,
     ) -> None:
         self._source, self._goal, self._folder, self._command, self._slots = source, goal, folder, command, slots
         self._deadline = None if seconds is None else time.monotonic() + seconds

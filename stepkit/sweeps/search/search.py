@@ -31,7 +31,9 @@ def searched_axes(space: Space) -> dict[str, Axis]:
 
 
 class Search:
-    def __init__(self, space: Space, axes: dict[str, Axis], goal: Goal, count: int, prunes: bool, folder: SweepFolder) -> None:
+    def __init__(
+        self, space: Space, axes: dict[str, Axis], goal: Goal, count: int, prunes: bool, folder: SweepFolder
+    ) -> None:
         self._space, self._folder, self._goal, self._prunes = space, folder, goal, prunes
         self._axes = axes
         self._seeds = [list(space.choices[each.field.key]) for each in space.swept if each.field.is_seed]

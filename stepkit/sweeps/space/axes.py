@@ -1,6 +1,7 @@
 """Sorts the words of a command into axes: one for each setting, with the values that it was given."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,11 @@ def axes_of(arguments: Sequence[str], config: Any, *, is_search: bool) -> list[A
     for flag, words in _groups(arguments, config):
         for axis in _axes_in(flag, words, config, is_search):
             axes[axis.field.key] = _joined(axes[axis.field.key], axis) if axis.field.key in axes else axis
+    if not is_search and (count := math.prod(len(set(each.values)) for each in axes.values())) > MAX_TRIALS:
+        raise StepkitError(
+            f"The grid has {count:,} trials, and the limit is {MAX_TRIALS:,}. Give fewer values, or search them "
+            "with --trials N."
+        )
     return list(axes.values())
 
 

@@ -8,7 +8,7 @@ from stepkit.base.errors import StepkitError, shown
 from stepkit.sweeps.space.fields import Field
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
-_RANGE = re.compile(rf"(log:)?({_NUMBER})\.\.({_NUMBER})")
+_RANGE = re.compile(rf"(log:)?({_NUMBER})\.\.(?!\.)({_NUMBER})")  # 0...1 could be read in two ways.
 _DIGITS = 4
 _LARGEST_WHOLE = 2**53  # Optuna holds every number as a float.
 

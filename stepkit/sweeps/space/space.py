@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import io
 import itertools
-import math
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 from stepkit.base.errors import StepkitError, readable, shown
+from stepkit.base.log import with_progress
 from stepkit.base.options import Options
-from stepkit.sweeps.space.axes import MAX_TRIALS, Axis, Words
+from stepkit.sweeps.space.axes import Axis, Words
 from stepkit.sweeps.space.fields import CONFIG_FILE
 from stepkit.sweeps.space.trial import Trial, differing, plain, settings_of, spelled
 
@@ -47,16 +48,22 @@ class Space:
         """Each distinct combination of the axes that are not `given`, with the seeds innermost."""
         axes = sorted((each for each in self.swept if each.field.key not in given), key=lambda each: each.field.is_seed)
         choices = {axis.field.key: self.choices[axis.field.key].values() for axis in axes}
-        if (count := math.prod(map(len, choices.values()))) > MAX_TRIALS:
-            raise StepkitError(
-                f"The grid has {count:,} trials, and the limit is {MAX_TRIALS:,}. Give fewer values, or search "
-                "them with --trials N."
-            )
-        points = (dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values()))
+        points = [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
         trials: dict[object, Trial] = {}
-        for trial in (self._trial({**given, **point}) for point in points):
+        for point in with_progress("checking", points, len(points)):
+            trial = self._with_its_values({**given, **point})
             trials.setdefault(trial.identity, trial)
         return list(trials.values())
+
+    def _with_its_values(self, point: Point) -> Trial:
+        """One that is refused has no config to read them from, so they come from trials that share one."""
+        if (trial := self._trial(point)).refusal is None:
+            return trial
+        values = {
+            key: json.loads(point[key][-1]) if axis.range else self._sample(axis, point[key]).values[key]
+            for key, axis in ((each.field.key, each) for each in self.swept)
+        }
+        return dataclasses.replace(trial, values=values)
 
     def _sample(self, axis: Axis, value: Words) -> Trial:
         return self._find({axis.field.key: value}) or self._refuse({axis.field.key: value})
@@ -90,12 +97,12 @@ class Space:
 
     def _parsed(self, point: Point) -> Trial:
         words = tuple(word for key in point if key not in _OF_THE_SWEEP for word in point[key])
-        keys = [axis.field.key for axis in self.swept]
         try:
             with redirect_stderr(io.StringIO()):
                 config, options = self._parse([word for each in point.values() for word in each])
         except (Exception, SystemExit) as error:  # The config's own checks may raise anything.
-            return Trial(words, {key: _as_typed(key, point[key]) for key in keys}, refusal=_cause_of(error))
+            return Trial(words, {}, refusal=_cause_of(error))
+        keys = [axis.field.key for axis in self.swept]
         values = {key: _value(key, point[key], {"config": config, "options": options}) for key in keys}
         chosen = {key: _as_typed(key, point[key]) for key in point if key.startswith("choice.")}
         return Trial(words, values, settings_of(config, options) | chosen, options)
