@@ -124,6 +124,8 @@ def test_max_time_pauses_the_whole_sweep_and_fresh_begins_it_anew(sweep):
     [
         ("--lrr 1 2", "Did you mean '--lr'"),
         ("--lr 1 2 --job 2", "Did you mean '--jobs'"),
+        ("--lr 1 2 --jobs 2 4", "--jobs takes one value, so remove '4'"),
+        ("--lr 1 2 --no-prune 3", "--no-prune takes no value"),
         ("--lr 1 2 --jobs 0", "jobs is 0"),
         ("--lr 1 2 --best val_loss", "Give a direction"),
         ("--lr 1 2 --run-dir memory://a/b", "a sweep needs a disk"),

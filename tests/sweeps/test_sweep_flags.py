@@ -120,6 +120,11 @@ def test_single_values_mean_what_they_do_for_train():
     ]
 
 
+def test_the_flags_of_the_whole_sweep_reach_no_trial():
+    assert grid("--run-dir a --fresh --max-time 1h --lr 1")[0].words == ("--lr", "1")
+    assert grid("--no-fresh --max-time None")[0].words == ("--no-fresh", "--max-time", "None")
+
+
 def test_the_seeds_are_innermost():
     trials = grid("--seed 0 1 --lr 1 2")
     assert [(each.values["config.lr"], each.options.seed) for each in trials] == [(1, 0), (1, 1), (2, 0), (2, 1)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 
 from rich.console import Console
 from tyro.conf import DisallowNone, arg
@@ -24,7 +24,8 @@ from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
 from stepkit.cli.parsing import RecipeName, Switch, first_operand, flag_names, parse_command, refuse_unknown
 from stepkit.cli.startup import import_tensorflow
-from stepkit.sweeps.space.axes import MAX_TRIALS, Axis, axes_of
+from stepkit.report.displays.display import Unfailing
+from stepkit.sweeps.space.axes import MAX_TRIALS, Axis, axes_of, groups_of
 
 if TYPE_CHECKING:
     from stepkit.sweeps.space.space import Space
@@ -74,13 +75,13 @@ def main(arguments: Sequence[str]) -> int:
     from stepkit.sweeps.sweep import Sweep
 
     with redirect_stdout(sys.stderr), reporting((), debugging=False, is_chief=True):
-        space = _space(recipe, others, asked)
+        space = _space(recipe, arguments, others, asked)
         wants_gpus = leaves_the_choice(space.example.options) and "options.devices" not in space.varying
         gpus = gpus_in(environment, has_a_driver=has_a_driver) if wants_gpus else []
         slots = Slots(asked.jobs or len(gpus) or 1, gpus, environment)
         command = TrainCommand(asked.recipe, fields, cwd)
         report = Sweep(space, command, cwd / source, _folder(space, source), slots, asked.trials, asked.prune).run()
-    print(json.dumps(report, indent=2)) if asked.json else report.print_to(Console(highlight=False))
+    print(json.dumps(report, indent=2)) if asked.json else report.print_to(_console())
     return _CODES[report["status"]]
 
 
@@ -94,7 +95,7 @@ def _check(asked: Flags) -> None:
         import_optuna()
 
 
-def _space(recipe: Recipe, arguments: Sequence[str], asked: Flags) -> "Space":
+def _space(recipe: Recipe, arguments: Sequence[str], others: Sequence[str], asked: Flags) -> "Space":
     from stepkit.sweeps.space.space import Space
 
     def parse(words: Sequence[str]) -> tuple[Any, Options]:
@@ -103,9 +104,20 @@ def _space(recipe: Recipe, arguments: Sequence[str], asked: Flags) -> "Space":
         return config, override(recipe.options, **changes)
 
     parse_flags([], None, recipe.config, prog=_PROG, description="")  # It explains a config that makes no flags.
-    axes = axes_of(arguments, recipe.config, is_search=asked.trials is not None)
+    _refuse_stray_words(arguments, others, asked.recipe, recipe.config)
+    axes = axes_of(others, recipe.config, is_search=asked.trials is not None)
     _refuse_misspelt_own_flags(axes, field_names(recipe.config))
     return Space(axes, parse)
+
+
+def _refuse_stray_words(arguments: Sequence[str], others: Sequence[str], recipe: str, config: Any) -> None:
+    """The 4 of `--lr 1 2 --jobs 2 4` is among the `others`, where it would pass for a learning rate."""
+    flags = list(arguments)
+    flags.remove(recipe)
+    for flag, words in groups_of(flags, config):
+        most = int(flag.endswith(("jobs", "trials")))
+        if words[most:] and all(each.partition("=")[0] != flag for each in others):
+            raise StepkitError(f"{flag} takes {'one value' if most else 'no value'}, so remove {shown(words[most])}.")
 
 
 def _refuse_misspelt_own_flags(axes: Sequence[Axis], fields: list[str]) -> None:
@@ -123,3 +135,8 @@ def _folder(space: "Space", source: Path) -> str:
     if run_dir is not None and any(axis.field.key == "options.run_dir" for axis in space.axes):
         return str(run_dir)
     return f"{str(run_dir or Path('runs', source.stem)).rstrip('/')}-sweep"
+
+
+def _console() -> Console:
+    """A terminal that was closed has paused the sweep, and must not change its exit code."""
+    return Console(file=cast(TextIO, Unfailing(sys.stdout)), highlight=False)

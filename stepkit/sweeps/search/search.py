@@ -1,7 +1,7 @@
 """The trials of a search: first those that earlier starts left open, then new proposals."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
@@ -64,7 +64,7 @@ class Search:
                 self._open.remove(candidate)
                 _close(candidate, verdict)
 
-    def _name(self, dimensions: dict[str, Dimension]) -> str:
+    def _name(self, dimensions: Mapping[str, Dimension]) -> str:
         """A study's results must be comparable, so whatever changes them begins another study."""
         settings = self._space.example.settings
         shared = {key: settings.get(key) for key in {*defining(settings), *_JUDGED_BY} - self._space.varying}

@@ -37,7 +37,7 @@ class Axis:
 def axes_of(arguments: Sequence[str], config: Any, *, is_search: bool) -> list[Axis]:
     """In the order in which they were typed. A flag that is given again adds to its values."""
     axes: dict[str, Axis] = {}
-    for flag, words in _groups(arguments, config):
+    for flag, words in groups_of(arguments, config):
         for axis in _axes_in(flag, words, config, is_search):
             axes[axis.field.key] = _joined(axes[axis.field.key], axis) if axis.field.key in axes else axis
     if not is_search and (count := math.prod(len(set(each.values)) for each in axes.values())) > MAX_TRIALS:
@@ -48,7 +48,8 @@ def axes_of(arguments: Sequence[str], config: Any, *, is_search: bool) -> list[A
     return list(axes.values())
 
 
-def _groups(arguments: Sequence[str], config: Any) -> list[tuple[str, list[str]]]:
+def groups_of(arguments: Sequence[str], config: Any) -> list[tuple[str, list[str]]]:
+    """Each flag with the words after it."""
     groups: list[tuple[str, list[str]]] = []
     for word in arguments:
         if _FLAG.match(word):

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -20,7 +21,8 @@ from stepkit.sweeps.space.trial import Trial, differing, plain, settings_of, spe
 Parse = Callable[[Sequence[str]], tuple[Any, Options]]  # The config and the options that `train` makes of its flags.
 Point = Mapping[str, Words]  # A value for each axis, by its key.
 
-_OF_THE_SWEEP = ("options.run_dir", "options.fresh", "options.max_time")  # No trial gets them as they are.
+_RUN_DIR = "options.run_dir"
+_OF_THE_SWEEP = (_RUN_DIR, "options.fresh", "options.max_time")  # They mean the sweep as a whole.
 _COMPANIONS = 50  # Combinations of the other axes, before a value is given up on.
 
 
@@ -96,12 +98,15 @@ class Space:
         return self._trials[words]
 
     def _parsed(self, point: Point) -> Trial:
-        words = tuple(word for key in point if key not in _OF_THE_SWEEP for word in point[key])
+        typed = tuple(word for each in point.values() for word in each)
         try:
             with redirect_stderr(io.StringIO()):
-                config, options = self._parse([word for each in point.values() for word in each])
+                config, options = self._parse(typed)
         except (Exception, SystemExit) as error:  # The config's own checks may raise anything.
-            return Trial(words, {}, refusal=_cause_of(error))
+            return Trial(typed, {}, refusal=_cause_of(error))
+        # --no-fresh stays, or a recipe that says fresh would start each trial over.
+        withheld = [key for key in _OF_THE_SWEEP if key == _RUN_DIR or getattr(options, key.partition(".")[2])]
+        words = tuple(word for key in point if key not in withheld for word in point[key])
         keys = [axis.field.key for axis in self.swept]
         values = {key: _value(key, point[key], {"config": config, "options": options}) for key in keys}
         chosen = {key: _as_typed(key, point[key]) for key in point if key.startswith("choice.")}
@@ -112,7 +117,7 @@ def _check(axis: Axis) -> None:
     if axis.field.key in _OF_THE_SWEEP and len(set(axis.values)) > 1:
         raise StepkitError(f"{axis.flag} is for the sweep as a whole. Give it one value.")
     for name in (each[-1] for each in axis.values if axis.field.key == CONFIG_FILE):
-        if Path(name).is_fifo():
+        if os.path.exists(name) and Path(name).is_fifo():  # noqa: PTH110 (Path's raises for a name that is too long.)
             raise StepkitError(f"{shown(name)} is a pipe, but each trial reads it anew. Give {axis.flag} a file.")
 
 
