@@ -53,8 +53,8 @@ def test_a_search_prunes_and_is_the_same_if_it_is_cut_short(sweep, optuna):
 
 @pytest.mark.extras
 def test_a_pruned_trial_is_ended_and_stays_so(sweep, optuna):
-    """A sixth trial that only this command can add is sure to lag behind."""
-    sweep("--note a b c d e --trials 5 --epochs 12 --jobs 2 --lr 0.25 --noise 0")
+    """The edit makes the sixth trial lag behind."""
+    sweep("--note a b c d e --trials 5 --epochs 12 --jobs 2")
     Path("bowl.py").write_text(Path("bowl.py").read_text().replace("SGD(config.lr)", "SGD(0.001)"))
     Path("dawdle").touch()
     for _ in range(2):
@@ -71,12 +71,15 @@ def test_each_proposal_gets_every_seed_and_a_small_space_runs_out(sweep, optuna)
     report = sweep("--batches 1..2 --seed 0 4 --trials 9 --jobs 2 --epochs 1 --best max:val_loss")
     assert [(each["values"], each["count"]) for each in report["groups"]] == [({"batches": 1}, 2), ({"batches": 2}, 2)]
     assert studies(optuna)[0].best_value == val_loss(0.25, 1, seed=2) and len(starts()) == 4
+    longer = sweep("--batches 2..9 --seed 0 4 --trials 1 --jobs 2 --epochs 2")
+    assert [(each["values"], each["min"]) for each in longer["groups"]] == [({"batches": 2}, val_loss(0.25, 4))]
+    assert sweep.said.count("continued") == 2
     sweep("--seed 0 4 --trials 9", code=2)
     assert "nothing to search" in sweep.said
 
 
 @pytest.mark.extras
-def test_a_search_tries_a_failed_trial_again_and_avoids_one_that_diverged(sweep, optuna):
+def test_a_failed_trial_is_tried_again_and_a_diverged_one_counts_as_the_worst(sweep, optuna):
     line = "--lr 0.1 1e30 --fault raise --trials 2 --jobs 2"
     assert set(statuses(sweep(line, code=1)).values()) == {"failed"}
     Path("mended").touch()

@@ -62,7 +62,7 @@ def test_the_best_setting_has_the_best_mean_on_all_its_seeds():
 def test_no_number_is_cut_and_names_stay_text(width):
     found = report("min:m", {("[red]猫\x1b", 123456): [-1.234e-05], ("[red]猫\x1b", 654321): [123456789.0]})
     found.print_to(Console(file=(file := io.StringIO()), width=width, force_terminal=True, color_system=None))
-    tables, _, ending = file.getvalue().partition("The best is")
+    tables, _, ending = file.getvalue().partition("The best setting")
     assert {"-1.234e-05", "123,456,789", "123456", "654321", "61,728,394", "2/2", r"[red]猫\x1b"} <= set(tables.split())
     assert [line for line in tables.splitlines() if cell_len(line) > width] == ["m over the seeds"] * (width < 16)
     assert ending.splitlines()[-1] == found["command"]

@@ -61,10 +61,11 @@ class SweepReport(Printed):
         if (best := self["best"]) is None:
             yield f"No trial has finished with a value of {self['metric']}{'' if is_over else ' yet'}."
             return
-        group = self["groups"][0]
-        mean = f", and its setting {_number(group['mean'])} on average" if group["count"] > 1 else ""
-        yield f"The best{'' if is_over else ' so far'} is {best['run']}"
-        yield f"It has {self['metric']} {_number(best['value'])} in epoch {best['epoch']}{mean}. To train it again:"
+        group, metric, so_far = self["groups"][0], self["metric"], "" if is_over else " so far"
+        if self._has_seeds:
+            yield f"The best setting{so_far} has a mean {metric} of {_number(group['mean'])}."
+        subject = "Its best trial" if self._has_seeds else f"The best trial{so_far}"
+        yield f"{subject} is {best['run']}, with {metric} {_number(best['value'])}. To train it again:"
         yield self["command"]
 
 
