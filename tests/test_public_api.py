@@ -66,6 +66,7 @@ FLAGS = {
     ),
     "check": "json",
     "bench": "plan devices precision threads batch-size rounds seconds json profile",
+    "sweep": "jobs trials prune json",
     "eval": "which best recipe steps devices json data",
     "predict": "which best recipe steps devices out seed data",
     "sample": "which best recipe count seed out draw-with pixel-range devices label",

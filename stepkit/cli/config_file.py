@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
 from stepkit.base.options import OPTION_NAMES, Options
-from stepkit.base.typed.fields import field_names as field_names
+from stepkit.base.typed.fields import field_names
 from stepkit.base.typed.limits import check_path
 from stepkit.base.typed.spellings import did_you_mean
 from stepkit.cli.toml_file import read_toml

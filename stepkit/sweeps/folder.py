@@ -12,13 +12,12 @@ from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.store.files import PARTIAL, replace_file, vacant_name, writing_to
 from stepkit.store.lock import LOCK, FolderLock
-from stepkit.store.metadata import is_run
+from stepkit.store.metadata import SWEEP_FILE, is_run
 from stepkit.store.places.holders import LEASE
 from stepkit.store.places.place import move_folder, names_in
 from stepkit.sweeps.names import name_for
 from stepkit.sweeps.space.trial import Trial, defining, definition, differing
 
-INDEX = "sweep.json"
 OUTPUT = "output"
 
 _FORMAT = 1
@@ -29,7 +28,7 @@ class SweepFolder:
     def __init__(self, path: Path, lock: FolderLock, varying: Collection[str]) -> None:
         self.path = path
         self._lock, self._varying = lock, sorted(varying)
-        stored = _read_index(path / INDEX)
+        stored = _read_index(path / SWEEP_FILE)
         self._entries = {name: each for name, each in stored.items() if os.path.lexists(path / name)}
         self.earlier = list(self._entries)
         self._alike: dict[Hashable, list[str]] = defaultdict(list)
@@ -75,14 +74,16 @@ class SweepFolder:
     def _write(self) -> None:
         with writing_to(self.path):
             self._lock.lease.require()
-            replace_file(self.path / INDEX, json.dumps({"format": _FORMAT, "trials": self._stored}, indent=2).encode())
+            replace_file(
+                self.path / SWEEP_FILE, json.dumps({"format": _FORMAT, "trials": self._stored}, indent=2).encode()
+            )
             (self.path / OUTPUT).mkdir(exist_ok=True)
 
 
 @contextmanager
 def opened(path: Path, varying: Collection[str], *, fresh: bool) -> Iterator[SweepFolder]:
     """Raises `InUse` while another sweep has it."""
-    if fresh and (path / INDEX).is_file():
+    if fresh and (path / SWEEP_FILE).is_file():
         with _locked(path), writing_to(path):
             home = path.resolve()
             aside = vacant_name(home.parent, f"{home.name}.old")
@@ -108,8 +109,8 @@ def _require_ours(path: Path) -> None:
     fix = "Give --run-dir a new or an empty folder."
     if path.is_file() or is_run(path):
         raise StepkitError(f"{path} is {'a file' if path.is_file() else 'a single run'}, not a sweep. {fix}")
-    others = set(names_in(path)) - {LOCK, LEASE, INDEX + PARTIAL, "lost+found"}
-    if others and not {INDEX, LOCK} <= set(names_in(path)) and not _is_index(path / INDEX):
+    others = set(names_in(path)) - {LOCK, LEASE, SWEEP_FILE + PARTIAL, "lost+found"}
+    if others and not {SWEEP_FILE, LOCK} <= set(names_in(path)) and not _is_index(path / SWEEP_FILE):
         raise StepkitError(f"{path} is not empty (it holds {min(others)}) and is not a stepkit sweep. {fix}")
 
 

@@ -18,9 +18,9 @@ from stepkit.base.quiet import gpu_expected
 from stepkit.base.recipe import Recipe
 from stepkit.base.recipe_files import find_recipe, import_recipe
 from stepkit.base.typed.clashes import flag_of
+from stepkit.base.typed.fields import field_names
 from stepkit.base.typed.spellings import did_you_mean
 from stepkit.cli import exits
-from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
 from stepkit.cli.parsing import RecipeName, Switch, first_operand, flag_names, parse_command, refuse_unknown
 from stepkit.cli.startup import import_tensorflow

@@ -8,9 +8,9 @@ from stepkit.base.errors import StepkitError, listing
 from stepkit.base.options import Options
 from stepkit.base.recipe_files import find_recipe, import_recipe, shipped_recipes
 from stepkit.base.typed.clashes import explain_clashes
+from stepkit.base.typed.fields import field_names
 from stepkit.base.typed.limits import check_path_length
 from stepkit.cli import exits
-from stepkit.cli.config_file import field_names
 from stepkit.cli.flags import TRAIN_FLAGS, parse_flags
 from stepkit.cli.restarting import Restart
 from stepkit.cli.startup import import_tensorflow
