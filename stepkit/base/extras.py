@@ -1,6 +1,7 @@
 """Imports what only an extra installs."""
 
 import importlib
+import importlib.util
 from types import ModuleType
 
 from stepkit.base.errors import StepkitError
@@ -14,3 +15,10 @@ def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
             f"{needed_by} needs {module}, which cannot be imported ({str(error).rstrip('.')}). "
             f'Run: pip install "stepkit[{extra}]"'
         ) from None
+
+
+def require_extra(package: str, extra: str, needed_by: str) -> None:
+    """Without importing it. A mere folder of that name, as W&B makes for its runs, does not count."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise StepkitError(f'{needed_by} needs {package}, which is not installed. Run: pip install "stepkit[{extra}]"')

@@ -5,38 +5,22 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from tyro.conf import arg
-from tyro.constructors import PrimitiveConstructorSpec
 
 from stepkit.base.errors import StepkitError, listing, shown, suggestion
 from stepkit.base.selection import parse_selection
+from stepkit.base.typed.flag_types import Count, Devices, Names, PathOrUrl, StepsOrTime
 from stepkit.base.typed.limits import MAX_COUNT, MAX_THREADS, MAX_WAIT_DAYS, check_devices, check_path
 from stepkit.base.typed.silence import parse_silence
 from stepkit.base.typed.spans import is_count, parse_duration, parse_interval
 from stepkit.base.typed.spellings import did_you_mean
+from stepkit.base.typed.trackers import parse_log
 
 PlanName = Literal["auto", "eager", "graph", "xla", "fused"]
 Precision = Literal["float32", "mixed_bfloat16", "mixed_float16"]
 BatchNormMode = Literal["synced", "local"]
-
-# The help would otherwise spell out each union.
-_Count = Annotated[int | None, arg(metavar="INT")]
-_Path = Annotated[str | Path | None, arg(metavar="PATH")]
-_Interval = Annotated[int | str | None, arg(metavar="STEPS|TIME")]
-# Text in a flag. From Python also a strategy, whose type would import TensorFlow.
-_Devices = Annotated[
-    Any,
-    PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="STR",
-        instance_from_str=lambda words: words[0],
-        is_instance=lambda value: True,
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
 
 _LEAST = {
     "epochs": 0,
@@ -86,6 +70,7 @@ class Options:
         prefetch: Most batches to load ahead of the step; 0 for data that reads the model. Default: as memory allows.
         watch: Log each optimizer's gradient norm, weight norm and relative update, and histograms for TensorBoard.
         silence: Warnings about the step to switch off, by the names that they end with, or all.
+        log: Also send the metrics, the config and the samples to trackers: mlflow, wandb, or mlflow,wandb.
 
     Raises:
         StepkitError: A value has the wrong type or is out of range.
@@ -98,33 +83,34 @@ class Options:
         2
     """
 
-    epochs: _Count = None
-    steps: _Count = None
-    steps_per_epoch: _Count = None
-    eval_steps: _Count = None
+    epochs: Count = None
+    steps: Count = None
+    steps_per_epoch: Count = None
+    eval_steps: Count = None
     seed: int = 0
-    run_dir: _Path = None
-    devices: _Devices = "auto"
+    run_dir: PathOrUrl = None
+    devices: Devices = "auto"
     plan: PlanName = "auto"
-    threads: _Count = None
+    threads: Count = None
     precision: Precision | None = None
     deterministic: bool = False
     batch_norm: BatchNormMode = "synced"
-    restore: Annotated[str | Sequence[str] | None, arg(metavar="NAMES")] = None
-    init_from: _Path = None
-    save_every: _Interval = None
-    log_every: _Interval = None
+    restore: Names = None
+    init_from: PathOrUrl = None
+    save_every: StepsOrTime = None
+    log_every: StepsOrTime = None
     keep: int = 5
     best: Annotated[str | None, arg(metavar="min:NAME|max:NAME")] = None
-    patience: _Count = None
+    patience: Count = None
     max_time: Annotated[float | str | None, arg(metavar="TIME")] = None
     peer_timeout: Annotated[float | str, arg(metavar="TIME")] = "5m"
     fresh: bool = False
     allow_changes: bool = False
     fused_kernels: bool = True
-    prefetch: _Count = None
+    prefetch: Count = None
     watch: bool = False
-    silence: Annotated[str | Sequence[str] | None, arg(metavar="NAMES")] = None
+    silence: Names = None
+    log: Names = None
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -141,6 +127,7 @@ class Options:
         parse_duration("max_time", self.max_time)
         self._check_peer_timeout()
         parse_silence(self.silence)
+        parse_log(self.log)
         if self.restore is not None:
             parse_selection(self.restore)
         if self.best is not None and not (isinstance(self.best, str) and re.fullmatch("(min|max):.+", self.best)):

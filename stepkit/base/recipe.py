@@ -28,7 +28,8 @@ class Recipe:
             have no evaluation under this config.
         hooks: Functions `hook(step, epoch)`, called after each epoch's evaluation. One may return more metrics, or
             `Stop`.
-        loggers: Functions `logger(values, iteration)`, called after each epoch and at each `log_every`.
+        loggers: Functions `logger(values, iteration)`, called after each epoch and at each `log_every`. A `Writer`
+            among them also gets the config, the samples and the run's end.
         options: The defaults for this recipe. Keywords of `train` and flags override them.
         callbacks: Keras callbacks, called as `Model.fit` calls them. Their state is saved with the run.
 

@@ -32,6 +32,7 @@ def parse_flags(
 ) -> tuple[dict[str, Any], Any]:
     """The options that the flags and their `--config` file set, and the config with what they say."""
     fields = field_names(config)
+    arguments = _adding_up(flag_of("log", fields), arguments)
     file, arguments = parse_with_tyro(spellings_beside(_ConfigFile, fields), arguments, prog=prog, add_help=False)
     filed, config = ({}, config) if file.config is None else read_config_file(file.config, config)
     defaults = {} if options is None else {name: getattr(options, name) for name in OPTION_NAMES} | filed
@@ -45,6 +46,17 @@ def parse_flags(
         ) from None
     dropped = _TOTALS if changes.keys() & _TOTALS else set()
     return {name: value for name, value in filed.items() if name not in dropped} | changes, config
+
+
+def _adding_up(flag: str, arguments: Sequence[str]) -> list[str]:
+    """`--log a --log b` means `--log a,b`, where tyro would keep only the last."""
+    words = [part for each in arguments for part in (each.split("=", 1) if each.startswith(f"{flag}=") else [each])]
+    names = []
+    for index, word in enumerate(words[1:], 1):
+        if words[index - 1] == flag and not word.startswith("-"):
+            names.append(word)
+            words[index] = ",".join(names)
+    return words
 
 
 def _parse(

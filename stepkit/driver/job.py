@@ -42,7 +42,7 @@ class Job:
         return self.options.run_dir is not None
 
     def wants_samples(self) -> bool:
-        return self.is_saved or self.coordinator.from_chief("the samples", self.reporter.display.draws)
+        return self.is_saved or self.coordinator.from_chief("the samples", self.reporter.wants_samples)
 
     def wants_activity(self) -> bool:
         """To show metrics, every worker must take part in reading them."""

@@ -89,7 +89,8 @@ class Loop:
         self._add_to_history(row)
         progress.epochs, progress.epoch_steps, progress.epoch_is_trained = row["epoch"], 0, False
         self.runner.training.task.reset()
-        with self.checkpointer.saving_on_a_fault():  # The records come first, so that no saved step lacks them.
+        # The records come first, so that no saved step lacks them.
+        with self.checkpointer.saving_on_a_fault(), self.job.reporter.audience.samples_first():
             self.progress_logger.epoch(row, steps, self._stepper.sizer)
             self._stepper.watch.write_histograms()
             self._write_samples()
@@ -104,7 +105,7 @@ class Loop:
             values = self._evaluated()
         undo()  # A run that is extended must not differ from one that went on.
         if values is not None:
-            with self.checkpointer.saving_on_a_fault():
+            with self.checkpointer.saving_on_a_fault(), self.job.reporter.audience.samples_first():
                 self.progress_logger.part_of_epoch(self._joined(*values))
                 self._stepper.watch.write_histograms()
                 self._write_samples()

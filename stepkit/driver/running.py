@@ -22,6 +22,7 @@ from stepkit.driver.loop import Loop
 from stepkit.driver.multi_worker import await_uploads
 from stepkit.driver.saving.storage import open_storage
 from stepkit.driver.startup.changes import recorded_threads
+from stepkit.driver.startup.introducing import change_of_id, introduce
 from stepkit.driver.startup.same_job import name_job
 from stepkit.driver.startup.start import Start
 from stepkit.report.reporter import reporting
@@ -92,10 +93,7 @@ def run_job(job: Job, started: Start) -> Run:
         loop.runner.training.task.lookout.end()
     status: Status = "finished" if loop.progress.stop_reason is None else "stopped"
     status = request.status if request else status
-    if job.storage is not None:
-        job.storage.end(status, reached_its_total=0 not in (job.options.epochs, job.options.steps))
-        if job.storage.folder.has_moved:
-            logger.warning(job.storage.whereabouts())
+    _end(job, status)
     await_uploads(job.coordinator, job.storage.folder if job.storage else None)  # Before anything says it is saved.
     loop.progress_logger.ending(request, trained=has_work)
     if request is None:
@@ -106,12 +104,26 @@ def run_job(job: Job, started: Start) -> Run:
 def _begin(job: Job, started: Start) -> bool:
     """Takes the folder, and says whether the run has all its steps but lacks their evaluation."""
     progress, lacks_its_ending = started.progress, False
+    new_id = change_of_id(job, started, job.storage.folder.metadata) if job.storage else {}
     if job.storage is not None and progress.iteration and progress.is_over(job.options):
         # A start with nothing to train only looks at the run, so its conditions are not those of the run.
         lacks_its_ending = job.storage.reopen_for_its_ending(progress, job.options)
+        if new_id:
+            job.storage.folder.note(**new_id)
     elif job.storage is not None:
-        job.storage.begin(started.metadata, job.parts.source, job.options)
+        job.storage.begin(started.metadata | new_id, job.parts.source, job.options)
     return job.coordinator.from_chief("the ending", lacks_its_ending)
+
+
+def _end(job: Job, status: Status) -> None:
+    job.reporter.audience.status = status
+    if job.storage is None:
+        return
+    job.storage.end(status, reached_its_total=0 not in (job.options.epochs, job.options.steps))
+    if (recorded := job.storage.folder.metadata["status"]) != "running":  # A start with nothing to train keeps it.
+        job.reporter.audience.status = recorded
+    if job.storage.folder.has_moved:
+        logger.warning(job.storage.whereabouts())
 
 
 def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
@@ -130,4 +142,5 @@ def _open_loop(job: Job, started: Start, *, lacks_its_ending: bool) -> Loop:
         logger.info(sentence)
     if progress.iteration and not progress.is_over(job.options):
         logger.info(f"Resuming at step {progress.iteration:,}, in epoch {progress.epochs + 1}.")
+    introduce(job, started, history, kept_through)
     return loop

@@ -1,7 +1,8 @@
 """What a run writes for people to look at: the log, TensorBoard's events and the sample pictures."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from urllib.parse import unquote
 
 from PIL import Image
 
-from stepkit.base.epoch import Values
+from stepkit.base.epoch import ROW_KEYS, Row, Values
 from stepkit.report.grids import Grid
 from stepkit.report.log_file import append_log, rewind_log
+from stepkit.report.loggers.writer import Logged
 from stepkit.report.tensorboard import Events, stored_scalars
 from stepkit.store.files import replace_file, writing_to
 from stepkit.store.folder import RunFolder
@@ -45,18 +47,40 @@ class Records:
 
     def latest_pictures(self, iteration: int) -> dict[str, bytes]:
         """Those of the last step that has any, up to this one."""
-        paths = sorted(self._folder.usable_path().glob("samples/*.png"))
-        found = [(int(match[2]), unquote(match[1]), path) for path in paths if (match := _PICTURE.fullmatch(path.name))]
-        latest, pngs = max((step for step, _, _ in found if step <= iteration), default=None), {}
-        for name, path in ((name, path) for step, name, path in found if step == latest):
-            with suppress(OSError), Image.open(path) as image:  # A damaged picture must not keep a run from going on.
-                image.load()
-                pngs[name] = path.read_bytes()
-        return pngs
+        files = self._picture_files(iteration)
+        return _read_pictures(files[max(files)]) if files else {}
+
+    def earlier(self, history: list[Row], iteration: int) -> Iterator[Logged]:
+        """All that was logged up to that step. The history has more digits than the events, but no infinity."""
+        points, files = self.earlier_points(), self._picture_files(iteration)
+        for row in history:
+            stored = points.setdefault(row["iteration"], {})
+            values = {name: value for name, value in row.items() if name not in ROW_KEYS}
+            stored |= {name: value for name, value in values.items() if math.isfinite(value) or name not in stored}
+        for step in sorted(step for step in points if step <= iteration):
+            yield step, points[step], _read_pictures(files.get(step, {}))
 
     def close(self) -> None:
         with writing_to(self._folder.path):
             self._events.close()
+
+    def _picture_files(self, iteration: int) -> dict[int, dict[str, Path]]:
+        """By step and name, up to that step."""
+        files: dict[int, dict[str, Path]] = {}
+        for path in sorted(self._folder.usable_path().glob("samples/*.png")):
+            if (match := _PICTURE.fullmatch(path.name)) and int(match[2]) <= iteration:
+                files.setdefault(int(match[2]), {})[unquote(match[1])] = path
+        return files
+
+
+def _read_pictures(files: Mapping[str, Path]) -> dict[str, bytes]:
+    pngs = {}
+    for name, path in files.items():
+        # A damaged picture must not keep a run from going on. Pillow calls a wrong checksum a SyntaxError.
+        with suppress(OSError, SyntaxError), Image.open(path) as image:
+            image.verify()
+            pngs[name] = path.read_bytes()
+    return pngs
 
 
 def _write_pictures(folder: Path, grids: Mapping[str, Grid], iteration: int) -> None:

@@ -15,6 +15,7 @@ from stepkit.report.displays.notebook import NotebookDisplay
 from stepkit.report.displays.terminal import open_terminal
 from stepkit.report.grids import Grid
 from stepkit.report.log_file import stamped
+from stepkit.report.loggers.audience import Audience
 from stepkit.report.records import Records
 from stepkit.store.folder import RunFolder
 
@@ -26,7 +27,7 @@ class Reporter(logging.Handler):
         super().__init__()
         self.display = display
         self.records: Records | None = None
-        self._loggers = loggers
+        self.audience = Audience(loggers)
         self._early_lines: list[str] | None = []  # Said before the run had a folder.
         self._warned: set[str] = set()
 
@@ -55,13 +56,26 @@ class Reporter(logging.Handler):
         self._log("  ".join(filter(None, [title, text.joined(values), note])))
         if self.records is not None:
             self.records.scalars(values, iteration)
-        for logger in self._loggers:
-            logger(dict(values), iteration)
+        self.audience.values(values, iteration)
+
+    @property
+    def wants_samples(self) -> bool:
+        return self.display.draws or self.audience.wants_samples
 
     def pictures(self, grids: Mapping[str, Grid], iteration: int) -> None:
         if self.records is not None:
             self.records.pictures(grids, iteration)
-        self.display.pictures({name: grid.png for name, grid in grids.items()})
+        pngs = {name: grid.png for name, grid in grids.items()}
+        self.display.pictures(pngs)
+        self.audience.samples(pngs, iteration)
+
+    def finish(self) -> None:
+        """What is said later reaches only the display, since the run has let go of its folder."""
+        records, self.records = self.records, None
+        self.display.close()
+        if records is not None:
+            with suppress(RunFailed):  # Every event was flushed, or its failure raised, as it was written.
+                records.close()
 
     @contextmanager
     def logging_failure(self) -> Iterator[None]:
@@ -97,14 +111,11 @@ class Reporter(logging.Handler):
 @contextmanager
 def reporting(loggers: Sequence[Logger], *, debugging: bool, is_chief: bool, verbose: int = 1) -> Iterator[Reporter]:
     reporter = Reporter(_open_display(verbose, debugging), loggers) if is_chief else Reporter(SilentDisplay(), ())
-    try:
-        with sending_messages_to(reporter):
+    with sending_messages_to(reporter), reporter.audience.ending():
+        try:
             yield reporter
-    finally:
-        reporter.display.close()
-        if reporter.records is not None:
-            with suppress(RunFailed):  # Every event was flushed, or its failure raised, as it was written.
-                reporter.records.close()
+        finally:
+            reporter.finish()
 
 
 def _open_display(verbose: int, debugging: bool) -> PlainDisplay:

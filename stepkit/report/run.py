@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stepkit.base.epoch import Row
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import Diverged, StepkitError
 from stepkit.base.urls import without_secrets
 from stepkit.report.html import markup
 from stepkit.report.html.curves import Curves
@@ -47,3 +47,10 @@ class Run:
         facts += [("folder", "none" if self.dir is None else without_secrets(str(self.dir)))]
         title = markup.block(markup.span(type(self.step).__name__, markup.BOLD))
         return markup.page(title, markup.facts(facts), Curves(self.history).html())
+
+
+def status_after(error: BaseException) -> str:
+    """Of a run that this has ended."""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    return "diverged" if isinstance(error, Diverged) else "failed"

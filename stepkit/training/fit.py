@@ -21,6 +21,7 @@ from stepkit.step.keras_model import ModelStep, is_keras_model
 from stepkit.training.fit_callbacks import FitCallbacks
 from stepkit.training.fit_data import as_if_unread, refusals_of_keras, source_of
 from stepkit.training.fit_options import ONE_EPOCH, note_pause, options_for
+from stepkit.training.resolving import with_trackers
 
 
 def fit(
@@ -127,7 +128,7 @@ def fit(
 
 def _run(parts: Parts, options: Options, listener: FitCallbacks, **how: Any) -> None:
     try:
-        with open_job(parts, options, **how) as job:
+        with open_job(with_trackers(parts, options), options, **how) as job:
             run = run_job(job, start(job))
     except Diverged as error:
         if not listener.ends_on_divergence():

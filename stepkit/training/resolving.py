@@ -1,11 +1,14 @@
 """Resolves a recipe into the few things that the driver needs."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
 from stepkit.base.events import Listener
+from stepkit.base.options import Options
 from stepkit.base.recipe import Parts, Recipe, make_part
 from stepkit.data.sources.nothing import NoData
+from stepkit.report.trackers.trackers import trackers_for
 from stepkit.training.callbacks import KerasCallbacks
 
 
@@ -20,3 +23,8 @@ def resolve(recipe: Recipe, source: Path | None = None) -> Parts:
         config=recipe.config,
         source=source,
     )
+
+
+def with_trackers(parts: Parts, options: Options) -> Parts:
+    """Only for one of the user's runs, so that no tool or trial is ever tracked."""
+    return dataclasses.replace(parts, loggers=(*trackers_for(options.log), *parts.loggers))

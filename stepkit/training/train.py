@@ -11,7 +11,7 @@ from stepkit.base.recipe import Recipe
 from stepkit.driver.running import open_job, run_job
 from stepkit.driver.startup.start import start
 from stepkit.report.run import Run
-from stepkit.training.resolving import resolve
+from stepkit.training.resolving import resolve, with_trackers
 from stepkit.training.threads.choice import ThreadChoice
 
 
@@ -53,6 +53,7 @@ def train_with(
     """If it `can_restart` in a new process, it may raise `WorthARestart` before its first step."""
     options = override(recipe.options, **changes)
     threads = ThreadChoice(dataclasses.replace(recipe, options=options), source, can_restart=can_restart)
-    with open_job(resolve(recipe, source), options, keep_is_given="keep" in changes, threads=threads.choose) as job:
+    parts = with_trackers(resolve(recipe, source), options)
+    with open_job(parts, options, keep_is_given="keep" in changes, threads=threads.choose) as job:
         started = start(job)
         return run_job(job, threads.review(started))

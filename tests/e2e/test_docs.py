@@ -54,6 +54,7 @@ def test_no_example_escapes_these_tests():
         "restoring.md",
         "running.md",
         "steps.md",
+        "trackers.md",
     ]
 
 

@@ -27,6 +27,7 @@ _SYNONYMS = [
         "patience early-stopping early-stop",
         "max-time time-limit timeout",
         "silence no-warn ignore-warnings suppress",
+        "log logger tracker trackers report-to log-with mlflow wandb",
         "g gen generator",
         "d disc discriminator",
     )

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from stepkit.base.epoch import Row
-from stepkit.base.errors import Diverged, RunFailed, StepkitError
+from stepkit.base.errors import RunFailed, StepkitError
 from stepkit.base.log import logger
 from stepkit.base.options import Options
 from stepkit.base.urls import is_url, without_secrets_of
 from stepkit.driver.progress import Progress
-from stepkit.report.run import Status
+from stepkit.report.run import Status, status_after
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.files import vacant_name, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder
@@ -122,7 +122,7 @@ def open_storage(options: Options, *, keep_is_given: bool) -> Iterator[Storage |
             storage.saver.close()
         with suppress(RunFailed):
             if storage.has_begun and not isinstance(error, Unsent):
-                storage.folder.note(status=_status_after(error))
+                storage.folder.note(status=status_after(error))
         if storage.has_begun:
             _flush_after(error, folder)
         raise
@@ -138,9 +138,3 @@ def _flush_after(error: BaseException, folder: RunFolder) -> None:
             folder.flush(patient=not isinstance(error, KeyboardInterrupt))
         except RunFailed as failure:
             logger.warning(str(failure))
-
-
-def _status_after(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted"
-    return "diverged" if isinstance(error, Diverged) else "failed"

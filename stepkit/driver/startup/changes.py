@@ -90,6 +90,14 @@ def announce_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
+def begins_alike(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether two starts from step 0 train the same run. With no checkpoint to lose, no change is refused."""
+    origins = [
+        (each["options"].get("init_from"), each["recipe"] and each["recipe"]["sha256"]) for each in (before, now)
+    ]
+    return origins[0] == origins[1] and not _defining_changes(before, now)
+
+
 def _defining_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     old, new = before["config"], now["config"]
     if isinstance(old, dict) and isinstance(new, dict):

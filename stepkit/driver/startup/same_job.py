@@ -15,7 +15,9 @@ from stepkit.data.stream import Stream
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.store.config import as_json, differences
 
-_OWN_OPTIONS = ("run_dir", "init_from", "devices", "threads", "keep", "max_time", "peer_timeout", "fresh", "silence")
+_OWN_OPTIONS = (
+    "run_dir", "init_from", "devices", "threads", "keep", "max_time", "peer_timeout", "fresh", "silence", "log",
+)  # fmt: skip
 
 
 def name_job(parts: Parts, options: Options) -> str | None:

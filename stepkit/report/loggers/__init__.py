@@ -1,0 +1,1 @@
+"""The user's loggers: what one can be told, and the telling."""
