@@ -22,8 +22,10 @@ from tracked import Mlflow, MlflowServer, private_environment, wandb_runs
 
 import stepkit
 from stepkit.report.grids import grids_of
+from stepkit.report.loggers.writer import RunInfo
 from stepkit.report.trackers.messages import Opening, Point
 from stepkit.report.trackers.mlflow_client import MlflowClient
+from stepkit.report.trackers.trackers import Trackers
 from stepkit.report.trackers.wandb_client import WandbClient
 
 ABSENT = [name for name in ("mlflow", "wandb") if importlib.util.find_spec(name) is None]
@@ -237,6 +239,18 @@ def test_a_process_that_dies_does_not_end_the_run(python, why, monkeypatch, caps
     assert said.count("Warning") == 1 and why in said
 
 
+def test_runs_that_start_together_share_a_new_database(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/new.db")
+    trials = {name: Trackers(["mlflow"]) for name in "abc"}
+    for name, trial in trials.items():
+        trial.on_start(RunInfo(name * 32, name, None, None, {}, 0, lambda: iter(())))
+    for trial in trials.values():
+        trial.on_end("finished")
+    runs = Mlflow(uri, tmp_path.name).runs()
+    assert {run.info.run_name: run.info.status for run in runs} == dict.fromkeys("abc", "FINISHED")
+    assert "held up" not in caplog.text
+
+
 def test_only_the_chief_logs(cluster, environment):
     for worker in cluster.start("train", SMALL, "--log", "wandb", "--run-dir", "run", **environment):
         worker.ends_with(0)
@@ -245,8 +259,9 @@ def test_only_the_chief_logs(cluster, environment):
 
 
 def test_check_and_bench_log_nothing(environment):
-    bench = ("bench", SMALL, "--plan", "graph", "--rounds", 1, "--seconds", 0.05)
-    for command in (("check", SMALL), bench):
+    Path("sound.py").write_text(f"{(RECIPES / 'planted.py').read_text()}\nrecipe = recipe_for('sound')\n")
+    bench = ("bench", "sound.py", "--plan", "graph", "--rounds", 1, "--seconds", 0.05)
+    for command in (("check", "sound.py"), bench):
         Command(*command, "--log", "wandb", **environment).ends_with(0)
     assert not Path("wandb").exists()
 

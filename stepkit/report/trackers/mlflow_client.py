@@ -12,6 +12,7 @@ from PIL import Image
 from stepkit.base.extras import import_extra
 from stepkit.report.trackers.messages import Opening, Point
 from stepkit.report.trackers.names import Renamer, as_key, as_picture_name
+from stepkit.report.trackers.turns import taking_turns
 
 _ID, _STATUS, _SAMPLES_THROUGH = "stepkit.id", "stepkit.status", "stepkit.samples_through"
 _STATES = {"finished": "FINISHED", "stopped": "FINISHED", "diverged": "FAILED", "failed": "FAILED"}
@@ -27,7 +28,8 @@ class MlflowClient:
         for name, value in _IMPATIENT.items():
             os.environ.setdefault(name, value)
         mlflow = import_extra("mlflow", "mlflow", "--log mlflow")
-        self._entities, self._client = mlflow.entities, mlflow.MlflowClient()
+        with taking_turns(mlflow.get_tracking_uri()):  # Two that make the tables of a new database would break it.
+            self._entities, self._client = mlflow.entities, mlflow.MlflowClient()
         self._metric_names, self._picture_names = Renamer(as_key), Renamer(as_picture_name)
         run = self._run_for(opening)
         self._id = run.info.run_id

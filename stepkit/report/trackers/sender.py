@@ -1,22 +1,20 @@
 """A tracker's process: it hands the run's messages to the client, and tries again until the run has ended."""
 
-import fcntl
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Protocol
 
 from stepkit.base.errors import StepkitError, readable
 from stepkit.base.process.signals import pause_signals
 from stepkit.report.trackers.messages import Inbox, Opening, Point, Reply
 from stepkit.report.trackers.mlflow_client import MlflowClient
+from stepkit.report.trackers.turns import taking_turns
 from stepkit.report.trackers.wandb_client import WandbClient
 
 _TRIES = 2  # Before a failure is told, and again once the run has ended.
@@ -95,16 +93,6 @@ def _reason(error: Exception) -> str:
     return said if len(said) <= _LONGEST_REASON else f"{said[: _LONGEST_REASON // 2]}...{said[-_LONGEST_REASON // 2 :]}"
 
 
-@contextmanager
-def _taking_its_turn(name: str, opening: Opening) -> Iterator[None]:
-    """The process of a killed start may still be sending the same run."""
-    path = Path(tempfile.gettempdir(), f"stepkit-{name}-{opening.id}.lock")
-    with path.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-        path.unlink(missing_ok=True)
-
-
 def _leave_after_the_run(inbox: Inbox, patience: float) -> None:
     """A run that was killed cannot end a client that hangs."""
     while not inbox.is_orphaned():
@@ -122,7 +110,7 @@ def main(name: str, spool: str, replies: str, run_pid: str, patience: str) -> No
         inbox.read_for()
     pipe = Connection(int(replies), readable=False)
     if inbox.opening is not None:
-        with _taking_its_turn(name, inbox.opening):
+        with taking_turns(name, inbox.opening.id):  # The process of a killed start may still be sending this run.
             Sender(CLIENTS[name], inbox.opening, inbox, pipe).run()
     os._exit(0)  # Without waiting for the client's threads.
 
