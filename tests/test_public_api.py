@@ -22,14 +22,16 @@ SIGNATURES = {
         "plan='auto', threads=None, precision=None, deterministic=False, batch_norm='synced', restore=None, "
         "init_from=None, save_every=None, log_every=None, keep=5, best=None, patience=None, max_time=None, "
         "peer_timeout='5m', fresh=False, allow_changes=False, fused_kernels=True, prefetch=None, watch=False, "
-        "silence=None)"
+        "silence=None, log=None)"
     ),
     "OwnRows": "(batches, load)",
     "Recipe": "(step, data, config=None, eval_data=None, hooks=(), loggers=(), options=<factory>, callbacks=())",
     "Run": "(step, dir, status, history)",
+    "RunInfo": "(id, name, dir, config, options, iteration, earlier)",
     "Stop": "(reason='a hook asked to stop')",
     "TrainStep": "()",
     "Weighted": "(values, weights)",
+    "Writer": "()",
     "averaged": "(step)",
     "bench": (
         "(recipe, *, plan=None, devices=None, precision=None, threads=None, batch_size=None, rounds=5, seconds=1.0, "
@@ -62,7 +64,7 @@ FLAGS = {
     "train": (
         "config epochs steps steps-per-epoch eval-steps seed run-dir devices plan threads precision deterministic "
         "batch-norm restore init-from save-every log-every keep best patience max-time peer-timeout fresh "
-        "allow-changes fused-kernels prefetch watch silence"
+        "allow-changes fused-kernels prefetch watch silence log"
     ),
     "check": "json",
     "bench": "plan devices precision threads batch-size rounds seconds json profile",

@@ -41,35 +41,39 @@ class Options:
     """How to run.
 
     Attributes:
-        epochs: Train until this many epochs are done in all. With no steps either: 1.
-        steps: Train until this many steps are done in all.
-        steps_per_epoch: Steps in an epoch, from a stream that carries on across epochs. Default: one pass over the
-            data.
+        epochs: Total epochs for the run, counting those already done. Default: 1, unless steps is set.
+        steps: Total steps for the run, counting those already done.
+        steps_per_epoch: Steps in an epoch. Each epoch continues in the data where the last stopped. Default: one pass
+            over the data.
         eval_steps: Batches in an evaluation. Default: one pass over the evaluation data.
-        seed: Seed of the first weights, the order of the data and every draw.
+        seed: Seeds the initial weights, the order of the data and all other random numbers.
         run_dir: Folder or URL for checkpoints and records. A run that is already there is continued.
         devices: auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
-        plan: auto times the others on a long run. graph, xla and fused compile more and more; eager is for debugging.
-        threads: CPU threads inside one op. Default: by trial, or half the cores, or what the run started with.
+        plan: How the step runs. On a long run, auto times graph, xla and fused, and takes the fastest. eager is for
+            debugging.
+        threads: CPU threads inside one op. Default: measured on a long run, else half the cores. A resumed run keeps
+            its number.
         precision: What layers compute in. Weights, losses and sums stay float32. Default: Keras's policy, usually
             float32.
         deterministic: Use only GPU kernels that repeat bit for bit, at some cost in speed.
         batch_norm: On several devices: statistics of the whole batch (synced), or of each device's share (local).
-        restore: all, models, optimizers, or names: generator,g_optimizer or encoder=backbone. The rest starts fresh.
+        restore: The parts to load from the checkpoint: all, models, optimizers, or names such as generator,g_optimizer
+            or encoder=backbone. The rest starts fresh.
         init_from: Another run, a checkpoint or a Keras file to start from. Ignored once this run has a checkpoint.
         save_every: Also save within epochs, by steps (500) or by time (10m).
         log_every: Also log within epochs, by steps (500) or by time (10m).
         keep: How many of the newest checkpoints to keep.
         best: Also keep the best epoch by this metric: min:val_loss or max:val_accuracy.
         patience: Stop after this many epochs with no better value of the best metric.
-        max_time: Save and leave after this long (90s, 10m, 1h30m), to be continued.
+        max_time: Save and exit after this long (90s, 10m, 1h30m). The same command resumes.
         peer_timeout: On several machines: how long to wait for another worker before failing.
         fresh: Move the run in run_dir aside and start anew.
         allow_changes: Continue the run although its config has changed.
-        fused_kernels: Update with one kernel a variable for Adam and SGD, and one for BatchNorm. Off: Keras's own ops.
-        prefetch: Most batches to load ahead of the step; 0 for data that reads the model. Default: as memory allows.
+        fused_kernels: Run Adam, SGD and BatchNorm with TensorFlow's fused kernels. Off: Keras's own ops.
+        prefetch: How many batches to load ahead at most. Use 0 if the data depends on the current weights. Default: as
+            memory allows.
         watch: Log each optimizer's gradient norm, weight norm and relative update, and histograms for TensorBoard.
-        silence: Warnings about the step to switch off, by the names that they end with, or all.
+        silence: Names of warnings to switch off, such as broadcast, or all. Each warning ends with its name.
         log: Also send the metrics, the config and the samples to trackers: mlflow, wandb, or mlflow,wandb.
 
     Raises:

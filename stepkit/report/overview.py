@@ -18,7 +18,7 @@ from stepkit.store.places.place import Place, names_in
 
 Overview = dict[str, Any]
 _METADATA = ("config", "options", "devices", "plan", "threads", "precision", "versions")
-_NOT_COMPARED = ("run_dir", "fresh", "allow_changes", "silence")
+_NOT_COMPARED = ("run_dir", "fresh", "allow_changes", "silence", "log")
 _PICTURE = re.compile(r"(.*)-(\d{9,})\.png")
 
 

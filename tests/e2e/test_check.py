@@ -145,3 +145,7 @@ def test_a_script_with_no_main_guard_checks_classes_that_no_child_can_import():
     ((check, _, message),) = findings_in(report["checks"])
     assert (begun, report["recipe"], report["ok"], check) == ("begun", "Noisy", False, "frozen")
     assert "the Python generator noise" in message
+
+
+def test_dropout_and_noise_are_no_fault_on_two_replicas():
+    assert "Found nothing wrong." in Command("check", RECIPES / "small.py").ends_with(0)

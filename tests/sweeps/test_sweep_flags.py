@@ -252,3 +252,8 @@ def test_a_shell_reads_the_command_back():
     assert line.isprintable()
     said = subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout.decode()
     assert said.split("\0")[:-1] == [*ODD, "a'\\\tb1"]
+
+
+def test_every_trial_logs_to_all_the_trackers():
+    (axis,) = axes_of(["--log", "mlflow", "--log", "wandb"], Config(), is_search=False)
+    assert axis.values == (("--log", "mlflow", "--log", "wandb"),)

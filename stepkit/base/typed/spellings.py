@@ -12,6 +12,7 @@ _SYNONYMS = [
         "lr learning-rate learn-rate step-size eta",
         "batch-size batch bs",
         "weight-decay wd decay",
+        "epochs epoch",
         "steps iterations iters",
         "run-dir output-dir out-dir output out log-dir logdir save-dir checkpoint-dir ckpt-dir model-dir workdir",
         "data dataset data-dir data-path data-root dataroot",

@@ -15,6 +15,7 @@ Words = tuple[str, ...]  # What gives one value to `stepkit train`: the flag, an
 
 MAX_TRIALS = 10_000
 
+_ADDING_UP = ("options.log", "options.silence")  # As for `train`, every trial gets all their values.
 _FLAG = re.compile(r"--|-(?!(inf|infinity|nan)\b)[a-z]", re.IGNORECASE)
 _TRUTHS = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
 
@@ -67,6 +68,8 @@ def groups_of(arguments: Sequence[str], config: Any) -> list[tuple[str, list[str
 def _joined(first: Axis, second: Axis) -> Axis:
     if first.range or second.range:
         raise StepkitError(f"{first.flag} has a range and more. Give it one range, or only values.")
+    if first.field.key in _ADDING_UP:
+        return Axis(first.field, first.flag, (tuple(itertools.chain(*first.values, *second.values)),))
     return Axis(first.field, first.flag, first.values + second.values)
 
 
