@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stepkit.data.sources.opening import EachPass
     from stepkit.data.sources.own_rows import OwnRows
     from stepkit.distribute.gathering import gather, share
+    from stepkit.inference.exporting.export import export
     from stepkit.inference.load import load
     from stepkit.inference.running import evaluate, predict
     from stepkit.inference.sampling.sample import sample
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
     "StepkitError", "Stop", "TrainStep", "Weighted",
-    "averaged", "bench", "check", "endless", "evaluate", "fit", "gather", "images", "load", "metrics", "minimize",
-    "predict", "sample", "share", "train",
+    "averaged", "bench", "check", "endless", "evaluate", "export", "fit", "gather", "images", "load", "metrics",
+    "minimize", "predict", "sample", "share", "train",
 ]  # fmt: skip
 
 # Each name is imported when it is first used, so that `stepkit --help` does not wait for TensorFlow.
@@ -57,6 +58,7 @@ _HOMES = {
     "check": "checking.check",
     "endless": "data.endless",
     "evaluate": "inference.running",
+    "export": "inference.exporting.export",
     "fit": "training.fit",
     "gather": "distribute.gathering",
     "images": "data.images.loader",

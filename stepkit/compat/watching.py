@@ -55,3 +55,7 @@ def current_frames() -> list[tuple[str, int]]:
     from tensorflow.python.util import tf_stack
 
     return [(each.filename, each.lineno) for each in tf_stack.extract_stack()]
+
+
+def is_inferring_shapes() -> bool:
+    return in_stateless_scope()

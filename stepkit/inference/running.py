@@ -103,7 +103,7 @@ def _running(
     if (method := record.method(name)) is None:
         raise StepkitError(f"{record.name} has no {name} method. Add `def {name}(self, batch)`.")
     inventory, used = Inventory(record), origin.seed if seed is None else int(seed)
-    strategy = _strategy_of(inventory)
+    strategy = strategy_of(inventory)
     with (
         IsolatedRng(used, name),
         computing_with(origin.precision),
@@ -121,7 +121,7 @@ def _running(
         stream.rewind()
 
 
-def _strategy_of(inventory: Inventory) -> tf.distribute.Strategy:
+def strategy_of(inventory: Inventory) -> tf.distribute.Strategy:
     spread = (each for each in inventory.variables.values() if isinstance(each, tf.distribute.DistributedValues))
     return next((each.distribute_strategy for each in spread), tf.distribute.get_strategy())
 

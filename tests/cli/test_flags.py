@@ -120,7 +120,7 @@ def test_the_commands_without_a_recipe(capsys):
         ("show", "Name the folder"),
         ("show --js absent other", "absent does not exist"),
         ("new c --form vae", "Did you mean '--from'"),
-        ("export run --out a --format onnx", "Give keras or saved_model"),
+        ("export run --out a --format pickle", "Give keras, saved_model, tflite or onnx"),
         ("export run --out a --format SavedModel --rwa", "Did you mean '--raw'"),
     ]:
         assert main(line.split()) == 2 and message in capsys.readouterr().err

@@ -48,6 +48,7 @@ def test_no_example_escapes_these_tests():
         "README.md",
         "clusters.md",
         "data.md",
+        "export.md",
         "fit.md",
         "moving.md",
         "quality.md",

@@ -16,7 +16,6 @@ from steps import fit
 
 import stepkit
 from stepkit.cli.main import main
-from stepkit.inference.export import export
 
 RECIPE = """
 import dataclasses, keras, numpy as np, stepkit, tensorflow as tf
@@ -117,7 +116,8 @@ class Words(stepkit.TrainStep):
 def test_preprocessing_layers_are_exported_or_left_out(as_saved_model, caplog):
     step = fit(Words, [np.array([["a"], ["b"]])], plan="graph").step
     load = tf.saved_model.load if as_saved_model else keras.saving.load_model
-    held = {each.stem: load(each) for each in export(step, Path("out"), as_saved_model=as_saved_model)}
+    written = stepkit.export(step, "out", format="saved_model" if as_saved_model else "keras")
+    held = {each.stem: load(each) for each in written.values()}
     call = {name: each.serve if as_saved_model else each for name, each in held.items()}
     assert held.keys() == {"lookup", "words", "tokens", "model"} and "'add', a layer that is not" in caplog.text
     assert call["lookup"](tf.constant([["b", "a", "c"]])).numpy().tolist() == [[2, 1, 0]]

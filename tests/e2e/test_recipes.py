@@ -18,7 +18,6 @@ from steps import assert_same_run, checkpoints, facts, state_of
 import stepkit
 from stepkit.base.recipe_files import import_recipe, shipped_recipes
 from stepkit.cli.main import main
-from stepkit.inference.export import export
 from stepkit.step.record import record_of
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Inventory
@@ -87,7 +86,7 @@ def test_it_trains_resumes_exactly_runs_on_two_replicas_and_exports(name, capsys
     assert len(trained(name, epochs=1, devices="cpu:2").history) == 1
 
     record = record_of(unbroken.step)
-    written = list(export(unbroken.step, Path("out"), as_saved_model=False))
+    written = list(stepkit.export(unbroken.step, "out").values())
     assert [path.stem for path in written] == list(record.members("models")) and checkpoints("run")[-1] == 4
     with averaged_weights(Inventory(record)):
         for path, model in zip(written, record.members("models").values(), strict=True):

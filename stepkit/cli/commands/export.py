@@ -1,17 +1,26 @@
 """`stepkit export RUN --out DIR`: writes a stored run's models as files that need no stepkit."""
 
+import itertools
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
 
-from tyro.conf import arg
+from tyro.conf import UseAppendAction, arg
 
-from stepkit.base.errors import StepkitError, shown
+from stepkit.base.errors import printable
 from stepkit.base.typed.limits import check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
+from stepkit.cli.startup import import_tensorflow
 from stepkit.cli.stored_runs import RunFlags, opened
-from stepkit.store.places.place import Place, place_of
+from stepkit.inference.exporting.request import Request, format_named, model_names
+from stepkit.store.places.place import place_of
+
+if TYPE_CHECKING:
+    from stepkit.inference.exporting.writing import Written
+
+_Names = Annotated[UseAppendAction[list[list[str]]], arg(metavar="NAME [NAME ...]", help_behavior_hint="")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +29,10 @@ class Flags(RunFlags):
 
     # a folder or URL, which gets one file or folder a model
     out: Annotated[str, arg(metavar="DIR")]
-    # a Keras file, or a SavedModel folder
-    format: Annotated[str, arg(metavar="{keras,saved_model}")] = "keras"
+    # tflite and onnx need the extra of that name, and each such file is run and compared with its model
+    format: Annotated[str, arg(metavar="{keras,saved_model,tflite,onnx}")] = "keras"
+    # the models to write (default: all)
+    models: _Names = field(default_factory=list)
     # write the trained weights, not the averages of use_ema
     raw: Switch = False
 
@@ -29,25 +40,33 @@ class Flags(RunFlags):
 def main(arguments: Sequence[str]) -> int:
     asked = parse_all(Flags, arguments, prog="stepkit export")
     check_path_length("RUN", asked.run)
-    folder, as_saved_model = place_of(asked.out), _is_saved_model(asked.format)
-    written: list[Place] = []
-    averaged: set[Place] = set()
-    try:
-        with opened(asked) as loaded:
-            from stepkit.inference.export import averaged_models, export, target_of
-            from stepkit.inference.outputs import paths_in
+    names = model_names(list(itertools.chain(*asked.models)) if asked.models else None, "--models")
+    request = Request(place_of(asked.out), format_named(asked.format, "--format"), names, asked.raw)
+    import_tensorflow()
+    from stepkit.inference.exporting.writing import require_exporter, write_models
+    from stepkit.inference.outputs import paths_in
 
-            if not asked.raw:
-                averaged = {target_of(name, folder, as_saved_model) for name in averaged_models(loaded.step)}
-            inputs = paths_in(loaded.recipe.config)
-            written += export(loaded.step, folder, as_saved_model=as_saved_model, raw=asked.raw, inputs=inputs)
-    finally:
-        for path in written:
-            print(f"Wrote {path} ({'averaged' if path in averaged else 'raw'} weights)")
+    require_exporter(request.format)
+    stdout = sys.stdout  # While a run is open, what is printed goes to stderr.
+    with opened(asked) as loaded:
+        for written in write_models(loaded.step, request, paths_in(loaded.recipe.config)):
+            print(*map(printable, _lines_on(written)), sep="\n", file=stdout, flush=True)
     return exits.DONE
 
 
-def _is_saved_model(typed: str) -> bool:
-    if typed.lower() not in ("keras", "saved_model", "savedmodel", "saved-model", "tf_saved_model"):
-        raise StepkitError(f"--format is {shown(typed)}. Give keras or saved_model.")
-    return typed.lower() != "keras"
+def _lines_on(written: "Written") -> list[str]:
+    lines = [f"Wrote {written.path} ({'averaged' if written.is_averaged else 'raw'} weights)"]
+    if checked := written.checked:
+        difference, has_random_outputs = checked.agreement
+        findings = [] if difference is None else [f"at most {difference:.1g} from the Keras model"]
+        findings += ["its random draws have the model's mean and spread"] * has_random_outputs
+        lines += [
+            f"  {', '.join(map(_described, checked.inputs))} -> {', '.join(checked.outputs)}",
+            f"  Checked with {checked.runtime}: {'; '.join(findings)}",
+        ]
+    return lines
+
+
+def _described(spec: Any) -> str:
+    sizes = (str(size or ("any" if axis else "batch")) for axis, size in enumerate(spec.shape))
+    return f"{spec.name} {spec.dtype.name}[{', '.join(sizes)}]"

@@ -27,6 +27,14 @@ class Counters:
         changed = {path: before[path] for path, now in self._numbers().items() if before.get(path, now) != now}
         self.first_values = changed | self.first_values
 
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        before = self._numbers()
+        try:
+            yield
+        finally:
+            self._write({path: before[path] for path, now in self._numbers().items() if before.get(path, now) != now})
+
     def before_a_trace(self, variant: object) -> None:
         """TensorFlow traces a variant twice if it creates variables, and keeps the second."""
         index = len(self._seen) - (variant is self._variant)

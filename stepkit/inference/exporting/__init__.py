@@ -1,0 +1,1 @@
+"""`stepkit.export`: writes a step's models as files that need no stepkit."""

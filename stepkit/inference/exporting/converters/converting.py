@@ -1,0 +1,118 @@
+"""Converts a model in a scratch folder, runs the file there, and moves it to its place only if it is right."""
+
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.errors import listing
+from stepkit.base.log import logger
+from stepkit.base.process.borrowing import borrowing
+from stepkit.compat.numerics import computing_with
+from stepkit.inference.exporting.converters.calls import calls_of
+from stepkit.inference.exporting.converters.comparing import Agreement, Mismatch, compare
+from stepkit.inference.exporting.converters.endpoint import endpoint_of, in_portable_form, length_of, recurrent_layers, unrolled
+from stepkit.inference.exporting.converters.runtimes import Runtime
+from stepkit.inference.exporting.converters.signatures import Signature, has_usable_inputs, signature_of
+from stepkit.inference.exporting.converters.silence import silenced
+from stepkit.inference.exporting.converters.trials import Trial, trials_of
+from stepkit.inference.exporting.refusal import NotExportable, gist
+from stepkit.inference.outputs import staged
+from stepkit.step.state.inventory import Inventory, rolled_back
+from stepkit.store.files import writing_to
+from stepkit.store.places.place import Place
+
+_MOST_UNROLLED = 256  # Steps of all recurrent layers together. Each adds to the time that a conversion takes.
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What a file was seen to do."""
+
+    runtime: str
+    inputs: list[tf.TensorSpec]
+    outputs: list[str]
+    agreement: Agreement
+
+
+@dataclass(frozen=True)
+class _Form:
+    """One way to hand a model to the converter."""
+
+    signature: Signature
+    unrolled: Sequence[keras.layers.RNN] = ()
+
+
+class Converter:
+    def __init__(self, runtime: Runtime, inventory: Inventory, layers: Collection[keras.Layer]) -> None:
+        self._runtime, self._inventory = runtime, inventory
+        with silenced():
+            self._calls = calls_of([each for each in layers if not has_usable_inputs(each)], inventory)
+
+    def write(self, layer: keras.Layer, target: Place) -> Checked:
+        signature = signature_of(layer, self._calls.get(id(layer)))
+        with writing_to(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="stepkit-") as scratch:
+            file = Path(scratch, "model" + Path(target.name).suffix)
+            with silenced(), computing_with("float32"), _without_tf32(), in_portable_form(layer):
+                checked = self._first_that_works(layer, signature, file)
+            with staged(target) as aside:
+                shutil.copyfile(file, aside)
+        if checked.inputs != signature.inputs:
+            logger.warning(
+                f"{target} takes one example at a time, since {checked.runtime} cannot run it with an open batch size."
+            )
+        return checked
+
+    def _first_that_works(self, layer: keras.Layer, signature: Signature, file: Path) -> Checked:
+        refusals = []
+        for form in _forms(layer, signature):
+            with rolled_back(self._inventory):
+                trials = trials_of(layer, form.signature)
+            try:
+                return self._checked(layer, form, trials, file)
+            except OSError:
+                raise
+            except Exception as error:  # Converters and runtimes raise every kind.
+                refusals.append(self._refusal(layer, error))
+        raise refusals[-1] from None
+
+    def _checked(self, layer: keras.Layer, form: _Form, trials: Sequence[Trial], file: Path) -> Checked:
+        with unrolled(form.unrolled):
+            self._runtime.convert(endpoint_of(layer, form.signature), form.signature.inputs, file)
+        agreement = compare(self._runtime.open(file), trials)
+        return Checked(self._runtime.name, form.signature.inputs, list(trials[0].outputs[0]), agreement)
+
+    def _refusal(self, layer: keras.Layer, error: Exception) -> NotExportable:
+        runtime, fix = self._runtime.name, "or try another --format: saved_model has all of TensorFlow's ops."
+        if isinstance(error, Mismatch) and any(each.stateful for each in recurrent_layers(layer)):
+            return NotExportable(f"{runtime} forgets a stateful layer's state. Make it an input and an output, {fix}")
+        if isinstance(error, Mismatch):
+            return NotExportable(f"In {runtime}, {error}. Export its parts to find the layer at fault, {fix}")
+        if ops := set(self._runtime.missing_op.findall(str(error))):
+            return NotExportable(f"{runtime} has no counterpart of TensorFlow's {listing(ops)}. Do without that, {fix}")
+        return NotExportable(f"It does not convert for {runtime}: {gist(error)} Change that part of the model, {fix}")
+
+
+def _forms(layer: keras.Layer, signature: Signature) -> Iterator[_Form]:
+    """From the most useful on. LiteRT has no loop over time for a batch of unknown size."""
+    yield _Form(signature)
+    recurrent = recurrent_layers(layer)
+    lengths = [length_of(each) for each in recurrent]
+    if recurrent and all(lengths) and sum(filter(None, lengths)) <= _MOST_UNROLLED:
+        yield _Form(signature, recurrent)
+    if (single := signature.for_one_example()).inputs != signature.inputs:
+        yield _Form(single)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """With it, Keras's outputs on a GPU are too rough to judge a file by."""
+    config = tf.config.experimental
+    with borrowing("tf32", config.tensor_float_32_execution_enabled, config.enable_tensor_float_32_execution):
+        config.enable_tensor_float_32_execution(False)
+        yield

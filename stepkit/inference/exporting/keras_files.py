@@ -1,0 +1,52 @@
+"""The formats in which Keras writes a model as it is: its own file, and a SavedModel."""
+
+import warnings
+
+import keras
+import tensorflow as tf
+
+from stepkit.base.log import logger
+from stepkit.compat.in_keras import keras_internals
+from stepkit.inference.exporting.refusal import NotExportable, gist
+from stepkit.inference.outputs import staged
+from stepkit.store.places.place import Place
+
+_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+_KERAS_REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError, tf.errors.InvalidArgumentError)
+
+
+def write_with_keras(layer: keras.Layer, target: Place, *, as_saved_model: bool) -> None:
+    with staged(target) as aside, warnings.catch_warnings(action="ignore"):
+        try:
+            model = _as_model(layer)
+            model.export(str(aside), verbose=False) if as_saved_model else model.save(aside)
+        except _KERAS_REFUSALS as error:
+            fix = "Give it a keras.Input" if as_saved_model else "Give it a get_config, or try --format saved_model"
+            fix = fix if isinstance(layer, keras.Model) else "Put it in a keras.Model that has a keras.Input"
+            raise NotExportable(f"{gist(error)} {fix}.") from None
+    own = {type(each).__name__ for each in keras_internals.sublayers(layer) if _is_users(each)}
+    if own and not as_saved_model:
+        logger.warning(
+            f"To load {target}, Keras needs your code for {', '.join(sorted(own))}. "
+            "With --format saved_model it needs none."
+        )
+
+
+def _as_model(layer: keras.Layer) -> keras.Model:
+    if isinstance(layer, keras.Model):
+        return layer
+    # A lookup does not record the shape that it was called on.
+    shape = (None, None) if isinstance(layer, _LOOKUPS) else (layer.get_build_config() or {}).get("input_shape")
+    if not shape or isinstance(shape, dict) or isinstance(shape[0], list | tuple | dict):
+        raise ValueError("It is a layer with no single input.")
+    return keras.Sequential([keras.Input(shape[1:], dtype=_input_dtype(layer)), layer])
+
+
+def _input_dtype(layer: keras.Layer) -> str | None:
+    if isinstance(layer, _LOOKUPS):
+        return "int64" if layer.invert or isinstance(layer, keras.layers.IntegerLookup) else "string"
+    return "string" if isinstance(layer, keras.layers.TextVectorization | keras.layers.Hashing) else None
+
+
+def _is_users(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.layers.Lambda) or not type(layer).__module__.startswith(("keras.", "keras_hub."))
