@@ -13,7 +13,7 @@ from tensorflow.python.framework.func_graph import FuncGraph
 from stepkit.base.process.borrowing import patched
 
 _this_thread = threading.local()
-_tensorflow_gelu, _tensorflow_capture = tf.nn.gelu, FuncGraph.capture
+_tensorflow_gelu, _tensorflow_capture, _tensorflow_index = tf.nn.gelu, FuncGraph.capture, tf.Tensor.__getitem__
 
 
 def _normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, **_: Any) -> tf.Tensor:
@@ -49,6 +49,20 @@ def _capture(graph: Any, tensor: Any, *arguments: Any, **keywords: Any) -> Any:
         return tf.constant(tensor.numpy(), tensor.dtype)
 
 
+def _index(tensor: tf.Tensor, index: Any, *arguments: Any, **keywords: Any) -> tf.Tensor:
+    """LiteRT cannot add an axis by `x[..., None]` where the sizes of two others are open."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if tensor.shape.rank is None or not all(each is None or each is ... or _is_whole(each) for each in parts):
+        return _tensorflow_index(tensor, index, *arguments, **keywords)
+    skipped = [slice(None)] * (tensor.shape.rank - sum(map(_is_whole, parts)))
+    axes = [axis for each in parts for axis in (skipped if each is ... else [each])]
+    return functools.reduce(tf.expand_dims, (at for at, axis in enumerate(axes) if axis is None), tensor)
+
+
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, slice) and all(each is None for each in (part.start, part.stop, part.step))
+
+
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *arguments, **keywords: function(*arguments, **keywords)
 
@@ -67,6 +81,7 @@ def _replacements() -> dict[tuple[Any, str], Callable[..., Any]]:
     random, numpy = backend.random, getattr(backend, "ops", backend).numpy  # An older Keras has no `ops` there.
     return {
         (FuncGraph, "capture"): _capture,
+        (tf.Tensor, "__getitem__"): _index,
         (tf.nn, "gelu"): _gelu,
         (numpy, "signbit"): lambda x: x < 0,  # For its sake argmax and argmin would read the bits of a float.
         # These draw with stateless ops, from a state in a variable.

@@ -15,7 +15,7 @@ def compared(model, file, calls=1):
 
 @pytest.mark.parametrize("scale", [1e-2, 1, 1e6])
 def test_rounding_passes_at_any_scale_and_a_hundredth_does_not(scale):
-    values = scale * np.array([0, 1, -2])
+    values = scale * np.array([0, 1.0, -2])
     assert compared(lambda _: values, lambda _: values + 1e-5 * scale) == (pytest.approx(1e-5 * scale), False)
     for wrong in (1.01 * values, values * [np.nan, 1, 1], values[None]):
         with pytest.raises(Mismatch):

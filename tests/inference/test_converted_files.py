@@ -133,7 +133,7 @@ def test_recurrent_layers_keep_an_open_batch_where_they_can(format, caplog):
     assert caplog.text == ""
     model, rows = model_for(None, layers.LSTM(2)), TOKENS[: 1 if format == "tflite" else None]
     assert_gives(exported(model, format), model(rows), input_0=rows)
-    assert ("takes one example at a time" in caplog.text) == (format == "tflite")
+    assert ("takes batches of 1 only" in caplog.text) == (format == "tflite")
 
 
 class Drawing(keras.Layer):
@@ -173,13 +173,17 @@ class Treacherous(keras.Layer):
         return (self.eagerly if tf.executing_eagerly() else self.in_a_graph)(x)
 
 
+def singular_values(x):
+    return tf.linalg.svd(x[:, None], compute_uv=False)
+
+
 @pytest.mark.parametrize(
     ("eagerly", "in_a_graph", "message"),
     [
         (tf.abs, lambda x: 1.01 * tf.abs(x), "'output_0' is off by"),
         (tf.abs, tf.sqrt, "'output_0' is off by"),
         (tf.abs, lambda x: tf.abs(x)[:, :1], "has the shape"),
-        (tf.math.lgamma, tf.math.lgamma, "has no counterpart of TensorFlow's Lgamma. Do without"),
+        (singular_values, singular_values, "has no counterpart of TensorFlow's Svd. Do without"),
         (lambda x: tf.gather(x, [5], axis=1), tf.abs, "does not run on made-up inputs"),
     ],
 )
@@ -209,7 +213,9 @@ def test_a_hook_may_export_and_changes_no_bit(format, devices):
     def ship(step, epoch):
         stepkit.export(step, f"epoch{epoch.number}", format=format)
 
-    shipping, plain = (fit(Tagging, [TOKENS], hooks=each, epochs=2, plan="graph", devices=devices) for each in ([ship], []))
+    shipping, plain = (
+        fit(Tagging, [TOKENS], hooks=each, epochs=2, plan="graph", devices=devices) for each in ([ship], [])
+    )
     assert_same_run(shipping, plain)
     assert_tags_as(plain.step, f"epoch2/model.{format}")
 

@@ -77,8 +77,8 @@ def test_the_flag_picks_what_is_written(recipe, capsys):
         ("--models generator critic", {"generator", "critic"}),
         ("--models block,critic --models generator", {"block", "generator", "critic"}),
     ]:
-        assert main(["export", "run", "--recipe", "r.py", "--out", flags, *flags.split()]) == 0
-        assert set(files_in(flags)) == {f"{name}.keras" for name in names}
+        assert main(["export", "run", "--recipe", "r.py", "--out", f"with {flags}", *flags.split()]) == 0
+        assert set(files_in(f"with {flags}")) == {f"{name}.keras" for name in names}
     assert main(["export", "run", "--recipe", "r.py", "--out", "out", "--models", "critic", "generater"]) == 2
     assert "Did you mean 'generator'? It has: block, critic, generator." in capsys.readouterr().err
     assert main(["export", "run", "--out", "out", "--models"]) == 2
@@ -122,7 +122,8 @@ def test_a_compiled_model_is_written_whole():
     stepkit.fit(model, points(4), points(4, 1), verbose=0, plan="graph")
     files = stepkit.export(model, "out", format="saved_model")
     assert files == {"model": Path("out/model")}
-    np.testing.assert_allclose(tf.saved_model.load(files["model"]).serve(points(2)), model(points(2)), atol=1e-6)
+    loaded = tf.saved_model.load(files["model"])
+    np.testing.assert_allclose(loaded.serve(points(2)), model(points(2)), atol=1e-6)
 
 
 def test_a_layer_that_cannot_stand_alone_fails_only_if_it_would_be_missed(caplog):

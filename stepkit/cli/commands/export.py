@@ -61,7 +61,7 @@ def _lines_on(written: "Written") -> list[str]:
         findings = [] if difference is None else [f"at most {difference:.1g} from the Keras model"]
         findings += ["its random draws have the model's mean and spread"] * has_random_outputs
         lines += [
-            f"  {', '.join(map(_described, checked.inputs))} -> {', '.join(checked.outputs)}",
+            f"  {', '.join(map(_described, checked.signature.inputs))} -> {', '.join(checked.outputs)}",
             f"  Checked with {checked.runtime}: {'; '.join(findings)}",
         ]
     return lines

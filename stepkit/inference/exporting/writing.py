@@ -88,4 +88,6 @@ def _differing_from_averages(inventory: Inventory) -> set[int]:
 
 
 def _failure(name: str, target: Place, why: NotExportable) -> str:
-    return f"Keras cannot export '{name}': {why}" + (f" {target} is still the earlier file." if is_taken(target) else "")
+    return f"Keras cannot export '{name}': {why}" + (
+        f" {target} is still the earlier file." if is_taken(target) else ""
+    )

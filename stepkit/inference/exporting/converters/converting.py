@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from stepkit.base.process.borrowing import borrowing
 from stepkit.compat.numerics import computing_with
 from stepkit.inference.exporting.converters.calls import calls_of
 from stepkit.inference.exporting.converters.comparing import Agreement, Mismatch, compare
-from stepkit.inference.exporting.converters.endpoint import endpoint_of, in_portable_form, length_of, recurrent_layers, unrolled
+from stepkit.inference.exporting.converters.endpoint import endpoint_of, in_portable_form
+from stepkit.inference.exporting.converters.recurrent import recurrent_layers, unrolled, worth_unrolling
 from stepkit.inference.exporting.converters.runtimes import Runtime
 from stepkit.inference.exporting.converters.signatures import Signature, has_usable_inputs, signature_of
 from stepkit.inference.exporting.converters.silence import silenced
@@ -27,15 +28,13 @@ from stepkit.step.state.inventory import Inventory, rolled_back
 from stepkit.store.files import writing_to
 from stepkit.store.places.place import Place
 
-_MOST_UNROLLED = 256  # Steps of all recurrent layers together. Each adds to the time that a conversion takes.
-
 
 @dataclass(frozen=True)
 class Checked:
     """What a file was seen to do."""
 
     runtime: str
-    inputs: list[tf.TensorSpec]
+    signature: Signature
     outputs: list[str]
     agreement: Agreement
 
@@ -62,30 +61,42 @@ class Converter:
                 checked = self._first_that_works(layer, signature, file)
             with staged(target) as aside:
                 shutil.copyfile(file, aside)
-        if checked.inputs != signature.inputs:
-            logger.warning(
-                f"{target} takes one example at a time, since {checked.runtime} cannot run it with an open batch size."
-            )
+        if rows := checked.signature.rows:
+            logger.warning(f"{target} takes batches of {rows} only: in {checked.runtime} it works with no open size.")
         return checked
 
     def _first_that_works(self, layer: keras.Layer, signature: Signature, file: Path) -> Checked:
         refusals = []
-        for form in _forms(layer, signature):
-            with rolled_back(self._inventory):
-                trials = trials_of(layer, form.signature)
+        for form, trials in self._runnable_forms(layer, signature):
             try:
                 return self._checked(layer, form, trials, file)
             except OSError:
                 raise
             except Exception as error:  # Converters and runtimes raise every kind.
                 refusals.append(self._refusal(layer, error))
-        raise refusals[-1] from None
+        raise refusals[-1]
+
+    def _runnable_forms(self, layer: keras.Layer, signature: Signature) -> Iterator[tuple[_Form, list[Trial]]]:
+        """From the most useful on, and at least one. LiteRT has no loop over time for a batch of unknown size."""
+        has_run = False
+        for rows in (None, 1):
+            with suppress(NotExportable):
+                trials, has_run = self._trials(layer, resized := signature.with_rows(rows)), True
+                yield _Form(resized), trials
+                if rows is None and (recurrent := worth_unrolling(layer)):
+                    yield _Form(resized, recurrent), trials
+        if not has_run:  # It may take only the size that it was made for, as a stateful layer does.
+            yield _Form(signature), self._trials(layer, signature)
+
+    def _trials(self, layer: keras.Layer, signature: Signature) -> list[Trial]:
+        with rolled_back(self._inventory):
+            return trials_of(layer, signature)
 
     def _checked(self, layer: keras.Layer, form: _Form, trials: Sequence[Trial], file: Path) -> Checked:
         with unrolled(form.unrolled):
             self._runtime.convert(endpoint_of(layer, form.signature), form.signature.inputs, file)
         agreement = compare(self._runtime.open(file), trials)
-        return Checked(self._runtime.name, form.signature.inputs, list(trials[0].outputs[0]), agreement)
+        return Checked(self._runtime.name, form.signature, list(trials[0].outputs[0]), agreement)
 
     def _refusal(self, layer: keras.Layer, error: Exception) -> NotExportable:
         runtime, fix = self._runtime.name, "or try another --format: saved_model has all of TensorFlow's ops."
@@ -96,17 +107,6 @@ class Converter:
         if ops := set(self._runtime.missing_op.findall(str(error))):
             return NotExportable(f"{runtime} has no counterpart of TensorFlow's {listing(ops)}. Do without that, {fix}")
         return NotExportable(f"It does not convert for {runtime}: {gist(error)} Change that part of the model, {fix}")
-
-
-def _forms(layer: keras.Layer, signature: Signature) -> Iterator[_Form]:
-    """From the most useful on. LiteRT has no loop over time for a batch of unknown size."""
-    yield _Form(signature)
-    recurrent = recurrent_layers(layer)
-    lengths = [length_of(each) for each in recurrent]
-    if recurrent and all(lengths) and sum(filter(None, lengths)) <= _MOST_UNROLLED:
-        yield _Form(signature, recurrent)
-    if (single := signature.for_one_example()).inputs != signature.inputs:
-        yield _Form(single)
 
 
 @contextmanager

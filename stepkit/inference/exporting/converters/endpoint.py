@@ -56,28 +56,11 @@ def in_portable_form(layer: keras.Layer) -> Iterator[None]:
                 stack.callback(setattr, each, "dtype_policy", each.dtype_policy)
                 each.dtype_policy = "float32"
             if isinstance(each, keras.Sequential) and any(x.dtype in _HALVES for x in getattr(each, "inputs", ())):
-                stack.enter_context(shadowed(each, {"call": functools.partial(_layer_by_layer, each)}))
+                stack.enter_context(
+                    shadowed(each, {"call": functools.partial(_layer_by_layer, each), "autocast": False})
+                )
             if hasattr(each, "use_cudnn"):
                 stack.enter_context(shadowed(each, {"use_cudnn": False}))
-        yield
-
-
-def recurrent_layers(layer: keras.Layer) -> list[keras.layers.RNN]:
-    return [each for each in keras_internals.sublayers(layer) if isinstance(each, keras.layers.RNN)]
-
-
-def length_of(layer: keras.layers.RNN) -> int | None:
-    """Of the sequences that it was built for."""
-    built = layer.get_build_config() or {}
-    shape = built.get("input_shape") or built.get("shapes_dict", {}).get("sequences_shape")
-    return shape[1] if shape and isinstance(shape[1], int) else None
-
-
-@contextmanager
-def unrolled(layers: Sequence[keras.layers.RNN]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for each in layers:
-            stack.enter_context(shadowed(each, {"unroll": True}))
         yield
 
 

@@ -24,8 +24,19 @@ class Signature:
         waiting = iter(tensors)
         return tf.nest.map_structure(lambda leaf: next(waiting) if isinstance(leaf, tf.TypeSpec) else leaf, self.call)
 
-    def for_one_example(self) -> "Signature":
-        return Signature(self.call, [_with_rows(each, 1) if _is_open(each) else each for each in self.inputs])
+    @property
+    def rows(self) -> int | None:
+        """The size of the batch, as the first input tells it."""
+        return next((spec.shape[0] for spec in self.inputs if spec.shape.rank), None)
+
+    def with_rows(self, rows: int | None) -> "Signature":
+        """An input whose first axis is not the batch keeps it."""
+
+        def changed(spec: tf.TensorSpec) -> tf.TensorSpec:
+            is_batched = spec.shape[:1].as_list() == [self.rows]
+            return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype, spec.name) if is_batched else spec
+
+        return Signature(self.call, list(map(changed, self.inputs)))
 
 
 def has_usable_inputs(layer: keras.Layer) -> bool:
@@ -38,7 +49,7 @@ def has_usable_inputs(layer: keras.Layer) -> bool:
 
 def signature_of(layer: keras.Layer, seen: Call | None) -> Signature:
     """From a call that was seen, or else from what Keras remembers."""
-    call = _with_open_batch(seen) if seen else _remembered_call(layer)
+    call = seen or _remembered_call(layer)
     leaves = [(path, leaf) for path, leaf in keras.tree.flatten_with_path(call) if isinstance(leaf, tf.TypeSpec)]
     if not leaves or not all(isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for _, spec in leaves):
         raise NotExportable(
@@ -89,7 +100,7 @@ def _remembered_call(layer: keras.Layer) -> Call:
             "with --models."
         )
     specs = keras.tree.map_shape_structure(lambda shape: tf.TensorSpec(shape, layer.input_dtype), shapes)
-    return _with_open_batch((tuple(specs), {}))
+    return tuple(specs), {}
 
 
 def _plain(nest: Any, convert: Callable[[Any], Any]) -> Any:
@@ -107,21 +118,3 @@ def _spec_of_input(tensor: keras.KerasTensor) -> tf.TypeSpec:
 
 def _own_name(spec: tf.TensorSpec) -> str:
     return "" if spec.name is None or _GIVEN_BY_KERAS.fullmatch(spec.name) else spec.name
-
-
-def _with_open_batch(call: Call) -> Call:
-    """The first input tells the size of the batch. One whose first axis is another keeps it."""
-
-    def rows(leaf: Any) -> list[int | None]:
-        return leaf.shape[:1].as_list() if isinstance(leaf, tf.TensorSpec) and leaf.shape.rank else []
-
-    batch = next(filter(None, map(rows, tf.nest.flatten(call))), None)
-    return tf.nest.map_structure(lambda leaf: _with_rows(leaf, None) if rows(leaf) == batch else leaf, call)
-
-
-def _is_open(spec: tf.TensorSpec) -> bool:
-    return spec.shape[:1].as_list() == [None]
-
-
-def _with_rows(spec: tf.TensorSpec, rows: int | None) -> tf.TensorSpec:
-    return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype, spec.name)
