@@ -14,6 +14,7 @@ from processes import ROOT, Command
 from steps import assert_same_run, fit, mlp, points, state_of
 
 import stepkit
+from stepkit.cli.main import main
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 
@@ -136,6 +137,44 @@ def test_recurrent_layers_keep_an_open_batch_where_they_can(format, caplog):
     assert ("takes batches of 1 only" in caplog.text) == (format == "tflite")
 
 
+def test_a_stateful_layer_keeps_its_state_or_is_refused(format):
+    model, x = keras.Sequential([keras.Input([4, 4], batch_size=5), layers.SimpleRNN(2, stateful=True)]), IMAGES[..., 0]
+    if format == "onnx":
+        with pytest.raises(stepkit.StepkitError, match="forgets a stateful layer's state"):
+            exported(model, format)
+        return
+    run = opened(exported(model, format))
+    for _ in range(2):
+        np.testing.assert_allclose(run(input_0=x)["output_0"], model(x), atol=1e-5)
+
+
+class Jittery(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.convolution = layers.Conv2D(1, 1)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4, 4, 1])])
+    def features(self, images):
+        return self.convolution(images) + tf.random.uniform([], 0, 1e-7)
+
+    def call(self, images):
+        return self.features(images)
+
+
+def test_no_trace_from_training_gets_into_the_file(format):
+    """That of `features` would draw from a variable of the run's, by ops that neither runtime has."""
+    step = trained(Jittery, IMAGES)
+    expected = step.models["model"].convolution(IMAGES)
+    assert_gives(stepkit.export(step, "out", format=format)["model"], expected, input_0=IMAGES)
+
+
+def test_only_sizes_and_values_that_the_model_takes_are_tried(format):
+    x = keras.Input([None])
+    places = layers.Embedding(6, 1)(keras.ops.cumsum(keras.ops.ones_like(x, "int32"), 1))
+    model, x = keras.Model(x, places * keras.ops.log(x)[..., None]), np.abs(points(2, 5))
+    assert_gives(exported(model, format), model(x), input_0=x)
+
+
 class Drawing(keras.Layer):
     def __init__(self, draw):
         super().__init__()
@@ -223,7 +262,7 @@ def test_a_hook_may_export_and_changes_no_bit(format, devices):
 def test_the_command_says_only_what_it_wrote(format):
     np.savez("images.npz", images=np.zeros((6, 4, 4), np.uint8), labels=np.arange(6) % 3)
     flags = "--data images.npz --size 4 --steps 2 --plan graph --threads 1 --devices cpu:2"
-    Command("train", "cgan", *flags.split()).ends_with(0)
+    assert main(["train", "cgan", *flags.split()]) == 0
     said = Command("export", "runs/cgan", "--out", "out", "--format", format, "--models", "generator").ends_with(0)
     assert re.fullmatch(
         rf"Wrote out/generator.{format} \(averaged weights\)\n"

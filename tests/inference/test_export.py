@@ -144,8 +144,8 @@ def test_a_missing_extra_is_named_before_the_run_is_loaded(format, module, monke
 
 
 def test_a_keras_without_the_litert_exporter_is_named(monkeypatch):
-    monkeypatch.setattr(keras, "__version__", "3.12.1")
-    with pytest.raises(stepkit.StepkitError, match=r'Keras 3.12.1 has no exporter.*pip install "keras>=3.13"'):
+    monkeypatch.setattr(keras, "__version__", "3.14.1")
+    with pytest.raises(stepkit.StepkitError, match=r'and this is 3.14.1. Run: pip install "keras>=3.15"'):
         stepkit.export(Shrinking({"model": mlp(1)}), "out", format="tflite")
 
 

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,6 @@ import tensorflow as tf
 
 from stepkit.base.errors import listing
 from stepkit.base.log import logger
-from stepkit.base.process.borrowing import borrowing
 from stepkit.compat.numerics import computing_with
 from stepkit.inference.exporting.converters.calls import calls_of
 from stepkit.inference.exporting.converters.comparing import Agreement, Mismatch, compare
@@ -57,7 +56,7 @@ class Converter:
         signature = signature_of(layer, self._calls.get(id(layer)))
         with writing_to(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="stepkit-") as scratch:
             file = Path(scratch, "model" + Path(target.name).suffix)
-            with silenced(), computing_with("float32"), _without_tf32(), in_portable_form(layer):
+            with silenced(), computing_with("float32"), in_portable_form(layer):
                 checked = self._first_that_works(layer, signature, file)
             with staged(target) as aside:
                 shutil.copyfile(file, aside)
@@ -89,7 +88,8 @@ class Converter:
             yield _Form(signature), self._trials(layer, signature)
 
     def _trials(self, layer: keras.Layer, signature: Signature) -> list[Trial]:
-        with rolled_back(self._inventory):
+        # A GPU rounds more coarsely, and lets an index pass that is out of range.
+        with rolled_back(self._inventory), tf.device("CPU:0"):
             return trials_of(layer, signature)
 
     def _checked(self, layer: keras.Layer, form: _Form, trials: Sequence[Trial], file: Path) -> Checked:
@@ -107,12 +107,3 @@ class Converter:
         if ops := set(self._runtime.missing_op.findall(str(error))):
             return NotExportable(f"{runtime} has no counterpart of TensorFlow's {listing(ops)}. Do without that, {fix}")
         return NotExportable(f"It does not convert for {runtime}: {gist(error)} Change that part of the model, {fix}")
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """With it, Keras's outputs on a GPU are too rough to judge a file by."""
-    config = tf.config.experimental
-    with borrowing("tf32", config.tensor_float_32_execution_enabled, config.enable_tensor_float_32_execution):
-        config.enable_tensor_float_32_execution(False)
-        yield

@@ -34,7 +34,7 @@ def endpoint_of(layer: keras.Layer, signature: Signature) -> keras.Model:
 def outputs_of(layer: keras.Layer, signature: Signature, inputs: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
     arguments, keywords = signature.arguments(inputs)
     with ExitStack() as stack:
-        for each in (each for each in keras_internals.sublayers(layer) if is_users(type(each))):
+        for each in (each for each in keras_internals.sublayers(layer) if is_users(each.__class__)):
             # A `tf.function` of the user's may hold a trace from training, with that one's precision and patches.
             stack.enter_context(helpers_inlined(each))
         # Keras's exporter for ONNX leaves `training` out, and layers that augment take that for True.

@@ -33,10 +33,10 @@ class LiteRT:
     missing_op = re.compile(r"'tf\.(\w+)' op (?:is neither|requires)")
 
     def require(self) -> None:
-        if minor_version(keras) < (3, 13):
+        if minor_version(keras) < (3, 15):  # The exporter came with 3.13, and at first ignored `input_signature`.
             raise StepkitError(
-                f"Keras {keras.__version__} has no exporter for tflite, which came with 3.13. "
-                'Run: pip install "keras>=3.13" "stepkit[tflite]"'
+                f"The format tflite needs the LiteRT exporter of Keras 3.15 or newer, and this is {keras.__version__}. "
+                'Run: pip install "keras>=3.15" "stepkit[tflite]"'
             )
         self._interpreter()
 

@@ -30,14 +30,10 @@ class Trial:
 
 
 def trials_of(layer: keras.Layer, signature: Signature) -> list[Trial]:
-    trials, sizes, ops = list[Trial](), list[int](_SIZES), set[str]()
-    in_a_graph = tf.function(functools.partial(outputs_of, layer, signature), autograph=False)
+    trials, sizes = list[Trial](), list[int](_SIZES)
     for rows in _ROWS:
-        with watching_real_ops(lambda op, *_: ops.add(op)):
-            size, trial = _first_that_runs(layer, signature, rows, sizes)
-        sizes.sort(key=lambda each: each == size)
-        if any("Random" in op or "Multinomial" in op for op in ops):
-            trial.outputs.extend(_run(in_a_graph, trial.inputs) for _ in range(_DRAWS - 1))
+        size, trial = _first_that_runs(layer, signature, rows, sizes)
+        sizes.sort(key=lambda each: each == size)  # The next trial takes another, if it can.
         trials.append(trial)
     return trials
 
@@ -46,21 +42,30 @@ def _first_that_runs(layer: keras.Layer, signature: Signature, rows: int, sizes:
     causes = []
     has_open_axes = any(None in spec.shape[1:].as_list() for spec in signature.inputs)
     for size, is_tame in itertools.product(sizes if has_open_axes else sizes[:1], (False, True)):
-        inputs = dict(_made_up(layer, signature, rows, size, is_tame=is_tame))
         try:
-            outputs = _run(functools.partial(outputs_of, layer, signature), inputs)
+            trial = _trial(layer, signature, dict(_made_up(layer, signature, rows, size, is_tame=is_tame)))
         except NotExportable:
             raise
         except Exception as error:  # Whatever the user's layers raise.
             causes.append(gist(error))
             continue
-        if _has_numbers(outputs, everywhere=not is_tame):
-            return size, Trial(inputs, [outputs])
+        if _has_numbers(trial.outputs[0], everywhere=not is_tame):
+            return size, trial
         causes.append("Its outputs are not finite.")
     raise NotExportable(
         f"It does not run on made-up inputs, so no file could be checked. {causes[0]} Give it a keras.Input with the "
         "shape and dtype that it takes, or use --format saved_model."
     )
+
+
+def _trial(layer: keras.Layer, signature: Signature, inputs: Named) -> Trial:
+    model, ops = functools.partial(outputs_of, layer, signature), set[str]()
+    with watching_real_ops(lambda op, *_: ops.add(op)):
+        first = _run(model, inputs)
+    if not any("Random" in op or "Multinomial" in op for op in ops):
+        return Trial(inputs, [first])
+    traced = tf.function(model, autograph=False)
+    return Trial(inputs, [first, *(_run(traced, inputs) for _ in range(_DRAWS - 1))])
 
 
 def _run(model: Callable[[list[tf.Tensor]], dict[str, tf.Tensor]], inputs: Named) -> Named:
