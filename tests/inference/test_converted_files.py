@@ -15,6 +15,7 @@ from steps import assert_same_run, fit, mlp, points, state_of
 
 import stepkit
 from stepkit.cli.main import main
+from stepkit.distribute.devices import start
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 
@@ -116,6 +117,27 @@ def test_a_model_of_fit_with_no_input_takes_ids(format):
     assert_gives(stepkit.export(model, "out", format=format)["model"], model(TOKENS), input_0=TOKENS)
 
 
+class Autoencoder(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = keras.Sequential([layers.Dense(2), layers.Dropout(0.5)]), layers.Dense(3)
+
+    def call(self, inputs):
+        return {"rebuilt": self.decoder(self.encoder(inputs["x"] * tf.cast(inputs["count"], tf.float32)))}
+
+
+def test_a_subclassed_model_of_fit_and_its_part(format, devices):
+    inputs = {"x": points(5), "count": TOKENS[:, :1].astype(np.int32)}
+    with start(devices, threads=None).scope():
+        model = Autoencoder()
+        model.compile("adam", {"rebuilt": "mse"}, metrics={"rebuilt": "mae"})
+    stepkit.fit(model, inputs, {"rebuilt": points(5)}, batch_size=2, verbose=0, plan="graph")
+    files = stepkit.export(model, "out", format=format)
+    assert list(files) == ["model", "encoder"]
+    assert_gives(files["model"], model(inputs), **inputs)
+    assert_gives(files["encoder"], model.encoder(points(7)), input_0=points(7))
+
+
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 def test_mixed_precision_is_written_in_float32(format, precision):
     step = trained(lambda: keras.Sequential([layers.Dense(2), layers.Dense(1)]), points(4), precision=precision)
@@ -151,7 +173,7 @@ def test_a_stateful_layer_keeps_its_state_or_is_refused(format):
 class Jittery(keras.Model):
     def __init__(self):
         super().__init__()
-        self.convolution = layers.Conv2D(1, 1)
+        self.convolution = keras.Sequential([keras.Input([4, 4, 1]), layers.Conv2D(1, 1)])
 
     @tf.function(input_signature=[tf.TensorSpec([None, 4, 4, 1])])
     def features(self, images):
@@ -246,6 +268,15 @@ def test_only_a_good_file_replaces_an_earlier_one_and_none_the_users(format):
     with pytest.raises(stepkit.StepkitError, match="Move it away"):
         exported(model, format)
     assert file.read_text() == "mine"
+
+
+def test_out_may_be_a_url(format):
+    fsspec, model = pytest.importorskip("fsspec"), mlp(1)
+    url = f"memory://exports/model.{format}"
+    for _ in range(2):
+        assert stepkit.export(Shrinking({"model": model}), "memory://exports", format=format) == {"model": url}
+    fsspec.filesystem("memory").get_file(url, file := f"model.{format}")
+    assert_gives(file, model(points(2)), input_0=points(2))
 
 
 def test_a_hook_may_export_and_changes_no_bit(format, devices):
