@@ -62,6 +62,20 @@ def test_ops_and_traces_are_watched_and_inputs_replaced():
     assert sum(map(tf_graphs.must_compile, graph.as_graph_def().node)) == 1
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_watcher_of_ops_neither_undoes_nor_blinds_another(order):
+    def doubling(op_type, inputs, outputs, is_traced):
+        return [outputs[0] * 2] if op_type == "Sin" and is_traced else None
+
+    seen = []
+    first, second = [doubling, lambda op_type, inputs, outputs, _: seen.append((op_type, len(outputs)))][::order]
+    with tf_graphs.watching_ops(first), tf_graphs.watching_ops(second), tf_graphs.watching_traced_ops((), print):
+        sine = tf.function(lambda x: tf.sin(tf.cos(x)), autograph=False)(tf.constant(0.0))
+        tf.tan(1.0)
+    assert sine.numpy() == pytest.approx(2 * tf.sin(1.0).numpy())
+    assert {("Sin", 1), ("Cos", 1), ("Tan", 1)} <= set(seen)
+
+
 def test_global_randomness_is_swapped():
     def op_seeds(seed):
         before = tf_runtime.swap_global_randomness((seed, random.Random(seed), generator))

@@ -91,11 +91,16 @@ def watching_traced_ops(op_types: Container[str], watch: Callable[[tf.Operation]
 def _calling_back(callback: Callable[..., Any]) -> Iterator[None]:
     from tensorflow.python.framework import op_callbacks
 
-    op_callbacks.add_op_callback(callback)
+    def handing_on(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *more: Any, **named: Any) -> Any:
+        """Each callback gets what the one before has returned, so a None would undo that one's replacement."""
+        replaced = callback(op_type, inputs, attrs, outputs, *more, **named)
+        return outputs if replaced is None else replaced
+
+    op_callbacks.add_op_callback(handing_on)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(callback)
+        op_callbacks.remove_op_callback(handing_on)
 
 
 def called_functions(graph: Any) -> list[tuple[Any, bool]]:
