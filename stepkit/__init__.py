@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stepkit.inference.running import evaluate, predict
     from stepkit.inference.sampling.sample import sample
     from stepkit.optimize.minimize import minimize
+    from stepkit.report.loggers.writer import RunInfo, Writer
     from stepkit.report.run import Run
     from stepkit.step.logs.terms import Mean, Weighted
     from stepkit.step.state.averaging import averaged
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Arrays", "Diverged", "EachPass", "Epoch", "Mean", "Options", "OwnRows", "Recipe", "Run", "RunFailed",
-    "StepkitError", "Stop", "TrainStep", "Weighted",
+    "RunInfo", "StepkitError", "Stop", "TrainStep", "Weighted", "Writer",
     "averaged", "bench", "check", "endless", "evaluate", "export", "fit", "gather", "images", "load", "metrics",
     "minimize", "predict", "sample", "share", "train",
 ]  # fmt: skip
@@ -49,10 +50,12 @@ _HOMES = {
     "Recipe": "base.recipe",
     "Run": "report.run",
     "RunFailed": "base.errors",
+    "RunInfo": "report.loggers.writer",
     "StepkitError": "base.errors",
     "Stop": "base.epoch",
     "TrainStep": "step.train_step",
     "Weighted": "step.logs.terms",
+    "Writer": "report.loggers.writer",
     "averaged": "step.state.averaging",
     "bench": "benchmarking.bench",
     "check": "checking.check",

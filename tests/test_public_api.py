@@ -40,6 +40,7 @@ SIGNATURES = {
     "check": "(recipe, **options)",
     "endless": "(source, seed)",
     "evaluate": "(step, data, steps=None)",
+    "export": "(step, out, *, format='keras', models=None, raw=False, which='last', recipe=None)",
     "fit": (
         "(model, x=None, y=None, batch_size=None, epochs=1, verbose='auto', callbacks=None, validation_split=0.0, "
         "validation_data=None, shuffle=True, class_weight=None, sample_weight=None, initial_epoch=0, "
@@ -72,7 +73,7 @@ FLAGS = {
     "eval": "which best recipe steps devices json data",
     "predict": "which best recipe steps devices out seed data",
     "sample": "which best recipe count seed out draw-with pixel-range devices label",
-    "export": "which best recipe out format raw",
+    "export": "which best recipe out format raw models",
     "show": "json sort reverse html",
     "new": "from",
 }

@@ -25,4 +25,6 @@ def require_extra(package: str, extra: str, needed_by: str) -> None:
     """Without importing it. A mere folder of that name, as W&B makes for its runs, does not count."""
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise StepkitError(f'{needed_by} needs {package}, which is not installed. {how_to_install(f"stepkit[{extra}]")}')
+        raise StepkitError(
+            f"{needed_by} needs {package}, which is not installed. {how_to_install(f'stepkit[{extra}]')}"
+        )

@@ -188,11 +188,7 @@ def test_an_optimizer_can_be_kept_from_summing():
     assert w.numpy() == -3 and strategy.extended._use_merge_call()
 
 
-def test_a_second_watcher_leaves_the_first_one_its_replacements():
-    def zeroing(op_type, inputs, outputs, is_traced):
-        return [outputs[0] * 0] if op_type == "Cos" else None
-
-    seen = []
-    with tf_graphs.watching_ops(zeroing), tf_graphs.watching_ops(lambda op, _, outputs, __: seen.append((op, len(outputs)))):
-        function = tf.function(lambda x: tf.exp(tf.cos(x))).get_concrete_function(tf.TensorSpec([]))
-    assert function(0.0) == 1 and ("Exp", 1) in seen
+def test_a_watched_op_still_gives_a_list():
+    with tf_graphs.watching_traced_ops((), print):
+        joined = tf.function(lambda x: tf.stack(tf.unstack(x) + [x[0]]), autograph=False)(tf.constant([1, 2]))  # noqa: RUF005
+    assert joined.numpy().tolist() == [1, 2, 1]

@@ -94,7 +94,7 @@ def _calling_back(callback: Callable[..., Any]) -> Iterator[None]:
     def handing_on(op_type: Any, inputs: Any, attrs: Any, outputs: Any, *more: Any, **named: Any) -> Any:
         """Each callback gets what the one before has returned, so a None would undo that one's replacement."""
         replaced = callback(op_type, inputs, attrs, outputs, *more, **named)
-        return outputs if replaced is None else replaced
+        return list(outputs) if replaced is None and outputs else replaced  # An op gives a list, not a tuple.
 
     op_callbacks.add_op_callback(handing_on)
     try:
