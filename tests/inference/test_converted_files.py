@@ -59,6 +59,7 @@ def test_a_convnet_is_written_for_inference_with_averaged_or_raw_weights(format,
 def test_inputs_and_outputs_have_their_names(format):
     x, label, idle = keras.Input([3]), keras.Input([], dtype="int64"), keras.Input([1])
     found = layers.Dense(2, "gelu")(x) + layers.Embedding(3, 2)(label)
+    found = layers.Lambda(lambda both: both[0])([found, idle])
     outputs = {"Logits": found, "again": found, "label": keras.ops.argmax(found, 1)}
     model = keras.Model({"my x": x, "label": label, "idle": idle}, outputs)
     inputs = {"label": np.arange(4) % 3, "idle": points(4, 1)}
