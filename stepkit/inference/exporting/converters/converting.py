@@ -61,7 +61,7 @@ class Converter:
             with staged(target) as aside:
                 shutil.copyfile(file, aside)
         if rows := checked.signature.rows:
-            logger.warning(f"{target} takes batches of {rows} only: in {checked.runtime} it works with no open size.")
+            logger.warning(f"{target} takes batches of {rows} only, since it does not convert with an open size.")
         return checked
 
     def _first_that_works(self, layer: keras.Layer, signature: Signature, file: Path) -> Checked:
