@@ -22,6 +22,7 @@ plugins:
         python:
           options:
             extensions: [scripts/docstring_examples.py]
+            merge_init_into_class: true
             separate_signature: true
             show_root_heading: true
             show_source: false
