@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepkit.base.errors import StepkitError, listing
+from stepkit.base.errors import StepkitError, some_of
 from stepkit.base.log import logger
 from stepkit.base.typed.spans import parse_duration
 from stepkit.base.urls import without_secrets
@@ -90,10 +90,9 @@ def _local(run_dir: str) -> Path:
 def _warn_of_other_code(runs: Sequence[TrialRun], digest: str, source: Path) -> None:
     """Each trial reads the files anew, so an edit shows in those that start after it."""
     if stale := [run.name for run in runs if run.metadata and not _is_as_now(run, digest)]:
-        names = listing(stale[:3]) + (f" and {len(stale) - 3} more" if stale[3:] else "")
         logger.warning(
-            f"Another version of {source} or of its config trained {names}. Remove the folder of a trial to train "
-            "it anew, or pass --fresh for all."
+            f"Another version of {source} or of its config trained {some_of(stale, 3)}. Remove the folder of a "
+            "trial to train it anew, or pass --fresh for all."
         )
 
 

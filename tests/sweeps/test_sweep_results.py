@@ -58,13 +58,31 @@ def test_the_best_setting_has_the_best_mean_on_all_its_seeds():
     assert report("max:m", CURVES)["best"]["values"] == {"note": "lucky", "seed": 0}
 
 
+def test_numbers_are_aligned_as_show_aligns_them():
+    found = report("min:m", {("a", 9): [0.5], ("a", 10): [12.25], ("bb", 9): [None], ("bb", 10): [None]})
+    assert repr(found).splitlines()[:12] == [
+        "  #  note  seed      m  epoch  status",
+        "  1  a        9    0.5    1/1  finished",
+        "  2  a       10  12.25    1/1  finished",
+        "(3)  bb       9      -      -  diverged",
+        "(4)  bb      10      -      -  diverged",
+        "",
+        "m over the seeds",
+        "  #  note   mean    std  min    max  seeds",
+        "  1  a     6.375  8.309  0.5  12.25    2/2",
+        "(2)  bb        -      -    -      -    0/2",
+        "",
+        "note=bb,seed=9 and 1 more diverged: It blew up.",
+    ]
+
+
 @pytest.mark.parametrize("width", [12, 20, 33, 50, 200])
 def test_no_number_is_cut_and_names_stay_text(width):
     found = report("min:m", {("[red]猫\x1b", 123456): [-1.234e-05], ("[red]猫\x1b", 654321): [123456789.0]})
     found.print_to(Console(file=(file := io.StringIO()), width=width, force_terminal=True, color_system=None))
     tables, _, ending = file.getvalue().partition("The best setting")
     assert {"-1.234e-05", "123,456,789", "123456", "654321", "61,728,394", "2/2", r"[red]猫\x1b"} <= set(tables.split())
-    assert [line for line in tables.splitlines() if cell_len(line) > width] == ["m over the seeds"] * (width < 16)
+    assert [line for line in tables.splitlines() if cell_len(line) > width] == []
     assert ending.splitlines()[-1] == found["command"]
 
 

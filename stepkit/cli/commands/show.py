@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from tyro.conf import Positional, arg
 
-from stepkit.base.errors import StepkitError, readable
+from stepkit.base.errors import StepkitError, readable, some_of
 from stepkit.base.typed.limits import check_path, check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
@@ -20,7 +20,7 @@ from stepkit.report.comparing.comparison import Comparison, compare
 from stepkit.report.comparing.finding import Found, find_runs, require_a_run_or_a_sweep
 from stepkit.report.comparing.terminal import one_run, several_runs
 from stepkit.report.overview import what_differs
-from stepkit.store.places.place import Place, place_of
+from stepkit.store.places.place import place_of
 
 _MOST_NAMED = 5
 
@@ -58,7 +58,8 @@ def main(arguments: Sequence[str]) -> int:
             print(json.dumps({"runs": comparison.runs, "differences": what_differs(comparison.runs)}, indent=2))
         elif asked.html is None:
             _print_tables(comparison)
-    _tell_of_others(found.others)
+    if found.others:
+        print(readable(f"Left out what is no run: {some_of(found.others, _MOST_NAMED)}"), file=sys.stderr)
     for error in found.errors:
         print(f"Error: {error}", file=sys.stderr)
     return exits.BAD_INPUT if found.errors else exits.DONE
@@ -81,9 +82,3 @@ def _write_page(comparison: Comparison, found: Found, typed: str) -> str:
     page.require_replaceable(target := place_of(typed))
     page.write_page(target, content := page.page_of(comparison, found.places))
     return readable(f"Wrote {target} ({text.counted(len(comparison.runs), 'run')}, {decimal(len(content))})")
-
-
-def _tell_of_others(others: Sequence[Place]) -> None:
-    if others:
-        more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
-        print(readable(f"Left out what is no run: {', '.join(map(str, others[:_MOST_NAMED]))}{more}"), file=sys.stderr)

@@ -26,7 +26,7 @@ class Column:
 
     @property
     def is_numeric(self) -> bool:
-        return all(each is None or _is_number(each) for each in self.values)
+        return are_numbers(self.values)
 
     def ranks(self) -> list[int | None]:
         """From 0 for the lowest value. Equal values share a rank."""
@@ -98,6 +98,10 @@ def tally(runs: Sequence[Overview]) -> str:
 
 def figure(value: float | None) -> str:
     return "nan" if value is None else text.number(value)
+
+
+def are_numbers(values: Sequence[Any]) -> bool:
+    return all(each is None or _is_number(each) for each in values)
 
 
 def in_natural_order(name: str) -> tuple[str | float, ...]:

@@ -1,25 +1,29 @@
 """The result of a sweep as people read it. Its last line is the command that trains the best trial."""
 
-import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from stepkit.base.errors import some_of
 from stepkit.report import text
+from stepkit.report.comparing.columns import MISSING, are_numbers
+from stepkit.report.comparing.layout import Strip, paragraph, table
 from stepkit.report.printed import Printed
-from stepkit.sweeps.results.columns import table
 from stepkit.sweeps.results.ranking import Record
 from stepkit.sweeps.space.trial import spelled
+
+_FIGURES = ("mean", "std", "min", "max")
 
 
 class SweepReport(Printed):
     def print_to(self, console: Console) -> None:
-        width = console.width if console.is_terminal else math.inf
-        lines = [*table(self._trials(), width)]
+        width = console.width if console.is_terminal else sys.maxsize
+        lines = _table(self._trials(), width)
         if self._has_seeds:
-            lines += [Text(text.printable(f"{self['metric']} over the seeds"), "bold"), *table(self._groups(), width)]
+            lines += [paragraph(f"{self['metric']} over the seeds", width), *_table(self._groups(), width)]
         for line in (*lines, *(Text(text.printable(each)) for each in (*self._causes(), *self._ending()))):
             console.print(line, soft_wrap=True)  # The terminal wraps it, so that the command can be copied whole.
 
@@ -27,30 +31,31 @@ class SweepReport(Printed):
     def _has_seeds(self) -> bool:
         return any(len(each["trials"]) > 1 for each in self["groups"])
 
-    def _trials(self) -> list[list[str]]:
+    def _trials(self) -> list[Strip]:
         trials: list[Record] = self["trials"]
-        rows = [
-            [_rank(each, index), *_values(each), _number(each["value"]), _epoch(each), each["status"]]
-            for index, each in enumerate(trials, 1)
+        return [
+            *_ranks_and_values(trials),
+            Strip([self["metric"], *(_number(each["value"]) for each in trials)], is_numeric=True),
+            Strip(["epoch", *map(_epoch, trials)], is_numeric=True),
+            Strip(["status", *(each["status"] for each in trials)]),
         ]
-        return [["#", *(trials[0]["values"] if trials else ()), self["metric"], "epoch", "status"], *rows]
 
-    def _groups(self) -> list[list[str]]:
-        figures = ("mean", "std", "min", "max")
-        rows = [
-            [_rank(each, index), *_values(each), *(_number(each[name]) for name in figures), _seeds(each)]
-            for index, each in enumerate(self["groups"], 1)
+    def _groups(self) -> list[Strip]:
+        groups: list[Record] = self["groups"]
+        return [
+            *_ranks_and_values(groups),
+            *(Strip([name, *(_number(each[name]) for each in groups)], is_numeric=True) for name in _FIGURES),
+            Strip(["seeds", *map(_seeds, groups)], is_numeric=True),
         ]
-        return [["#", *self["groups"][0]["values"], *figures, "seeds"], *rows]
 
     def _causes(self) -> Iterator[str]:
         """Each once, however many trials share it."""
         by_cause: dict[str, list[Record]] = {}
         for trial in (each for each in self["trials"] if each["cause"]):
             by_cause.setdefault(trial["cause"], []).append(trial)
-        for cause, (first, *others) in by_cause.items():
-            more = f" and {len(others)} more" if others else ""
-            yield f"{first['name']}{more} {first['status']}: {cause}"
+        for cause, trials in by_cause.items():
+            first = trials[0]
+            yield f"{some_of((each['name'] for each in trials), 1)} {first['status']}: {cause}"
             yield from [f"Its output is in {first['output']}"] if first["output"] else []
             yield ""
 
@@ -69,21 +74,24 @@ class SweepReport(Printed):
         yield self["command"]
 
 
-def _rank(record: Record, index: int) -> str:
+def _table(strips: list[Strip], width: int) -> list[Text]:
+    return [line for block in table(strips[0], strips[1:], width) for line in (block, Text())]
+
+
+def _ranks_and_values(records: list[Record]) -> Iterator[Strip]:
     """A row with no rank still needs a number, by which to find it where the table goes on."""
-    return str(record["rank"] or f"({index})")
-
-
-def _values(record: Record) -> list[str]:
-    return [spelled(each) or "''" for each in record["values"].values()]
+    yield Strip(["#", *(str(each["rank"] or f"({index})") for index, each in enumerate(records, 1))], is_numeric=True)
+    for label in records[0]["values"] if records else ():
+        values = [each["values"][label] for each in records]
+        yield Strip([label, *(spelled(each) or "''" for each in values)], are_numbers(values))
 
 
 def _number(value: Any) -> str:
-    return "-" if value is None else text.number(value)
+    return MISSING if value is None else text.number(value)
 
 
 def _epoch(trial: Record) -> str:
-    return "-" if trial["epoch"] is None else f"{trial['epoch']}/{trial['epochs']}"
+    return MISSING if trial["epoch"] is None else f"{trial['epoch']}/{trial['epochs']}"
 
 
 def _seeds(group: Record) -> str:
