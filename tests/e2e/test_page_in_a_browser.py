@@ -203,7 +203,7 @@ def test_names_and_values_stay_text(opened):
     for name, words in zip(names, MARKUP, strict=True):
         config, samples = {"note": words, f"key {words}": 1}, {words: {1: shade(9)}}
         make_run(Path("<i>runs", name), {words: [1.0, 2.0]}, config=config, samples=samples)
-    assert main(["show", "<i>runs", "--html", "report.html"]) == 0
+    assert main(["show", "<i>runs/*", "--html", "report.html"]) == 0
     page = opened("report.html")
     assert page.driver.title == page.find("h1").text == "<i>runs"
     assert page.each(".chart h3") == page.column("note") == page.each("#reel option")[1:] == MARKUP

@@ -36,7 +36,7 @@ def find_runs(named: Iterable[Place]) -> Found:
         places += inside if inside == [place] else [each for each in inside if each not in places]
         found.others += [] if inside else [place]
     if not places:
-        raise StepkitError(f"{found.others[0]} is not a stepkit run. {_FIX}")
+        raise _no_run_in(found.others[0])
     for place, run in zip(places, _read_all(places), strict=True):
         if isinstance(run, StepkitError):
             found.errors.append(run)
@@ -48,10 +48,16 @@ def find_runs(named: Iterable[Place]) -> Found:
 
 def require_a_run_or_a_sweep(place: Place) -> None:
     """For a name that stands alone. A script may rely on the exit code to tell whether it is a run."""
-    runs = list(_runs_in(place, 1))
+    runs = list(_runs_in(place, _DEPTH))
     if runs and runs != [place] and not (place / SWEEP_FILE).exists():
         inside = some_of(runs, 10)
         raise StepkitError(f"{place} is not a stepkit run. These inside it are: {inside}. To see all, give {place}/*")
+
+
+def _no_run_in(place: Place) -> StepkitError:
+    if (place / SWEEP_FILE).is_file():
+        return StepkitError(f"No trial of the sweep {place} has begun to train. Wait for one, or start it again.")
+    return StepkitError(f"{place} is not a stepkit run. {_FIX}")
 
 
 def _matches(place: Place) -> list[Place]:

@@ -51,7 +51,7 @@ def require_replaceable(target: Place) -> None:
         if is_taken(target) and not (target.is_file() and _is_empty_or_a_page(target)):
             raise StepkitError(
                 f"{target} exists, and is not a page that stepkit show wrote. Move it away, or give --html "
-                "another file, as in: stepkit show runs --html report.html"
+                "another file, as in: stepkit show runs/* --html report.html"
             )
 
 

@@ -48,8 +48,19 @@ def test_a_folder_stands_for_the_runs_inside_it(found):
     make_run("runs/gan/inner", {})
     assert found("runs/sweep") == found("runs/sweep/") == (TRIALS, "")
     assert found("./*") == found("runs/gan", "runs") == (["runs/gan", *TRIALS], "")
-    assert "These inside it are: runs/gan. To see all, give runs/*" in found("runs", code=2)[1]
     assert found("runs/sweep/*-1*") == (["runs/sweep/trial-1", "runs/sweep/trial-10"], "")
+
+
+def test_alone_a_folder_of_runs_is_an_error_however_deep_they_lie(found):
+    said = found("runs", code=2)[1]
+    assert "These inside it are: runs/gan, runs/sweep/trial-0, " in said and "2 more. To see all, give runs/*" in said
+    make_run("projects/faces/gan", {})
+    assert "These inside it are: projects/faces/gan. To see all, give projects/*" in found("projects", code=2)[1]
+
+
+def test_a_sweep_with_no_run_yet_is_named_as_a_sweep(found):
+    Path("runs/empty/sweep.json").write_text("{}")
+    assert "No trial of the sweep runs/empty has begun to train" in found("runs/empty", code=2)[1]
 
 
 def test_a_mistyped_name_and_a_lack_of_runs_are_errors(found):

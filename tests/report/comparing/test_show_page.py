@@ -78,7 +78,7 @@ def test_no_text_becomes_markup():
 
 
 def test_runs_of_every_format_have_their_curves_and_samples():
-    data = data_of(FORMATS)
+    data = data_of(FORMATS / "*")
     assert len(data["names"]) >= 4 and all(data["charts"][0]["lines"])
     assert {tuple(frame["step"] for frame in frames) for frames in data["reels"][0]["frames"]} == {(5, 7)}
 
@@ -96,3 +96,9 @@ def test_only_an_earlier_page_is_replaced(capsys):
     assert main(["show", "runs/*", "--html", "link.html"]) == 0
     assert Path("link.html").is_symlink() and "trial-1" in Path("new/page.html").read_text()
     assert [each.name for each in Path("new").iterdir()] == ["page.html"]
+
+
+def test_the_command_that_a_refusal_suggests_works(capsys):
+    make_grid("runs", 2)
+    assert main(["show", "runs/*", "--html", "runs"]) == 2
+    assert main(capsys.readouterr().err.partition("as in: stepkit ")[2].split()) == 0

@@ -200,6 +200,6 @@ def test_names_and_values_stay_text(rows):
 
 def test_runs_of_every_format_side_by_side(rows):
     stored = sorted(FORMATS.glob("*/run"))
-    table = rows(FORMATS, "--sort", "loss")
+    table = rows(FORMATS / "*", "--sort", "loss")
     assert len(stored) >= 4 and table.keys() == set(map(str, stored))
     assert table[str(stored[0])]["min loss"] == "1.73" and "peer_timeout" not in table[str(stored[0])]
