@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stepkit.base.errors import StepkitError, some_of
@@ -48,9 +48,10 @@ class Sweep:
         with opened(path, self.space.varying, fresh=options.fresh) as folder:
             source = open_source(folder)
             goal.require_known(source.runs)
-            self._announce(source, folder)
+            slots = replace(self.slots, count=min(self.slots.count, source.total))  # Idle ones would hold cores.
+            _announce(source, folder, slots)
             seconds = parse_duration("max_time", options.max_time)
-            request = Runner(source, goal, folder, self.command, self.slots, seconds).run()
+            request = Runner(source, goal, folder, self.command, slots, seconds).run()
             goal.require_known(source.runs)
         _warn_of_other_code(source.runs, digest, self.source)
         return self._report(source, goal, path, request)
@@ -59,13 +60,6 @@ class Sweep:
         if self.proposals is None:
             return functools.partial(Grid, self.space.grid({}))
         return functools.partial(Search, self.space, searched_axes(self.space), goal, self.proposals, self.prunes)
-
-    def _announce(self, source: Source, folder: SweepFolder) -> None:
-        done = sum(not run.is_left and not run.trial.refusal for run in source.runs)
-        before = f" Done before: {done}." if done else ""
-        logger.info(f"{text.counted(source.total, 'trial')} in {folder.path}, {self.slots}.{before}")
-        if others := set(folder.earlier) - {run.name for run in source.runs}:
-            logger.info(f"Left as they are, and not ranked: {text.counted(len(others), 'trial')} with other settings.")
 
     def _report(self, source: Source, goal: Goal, path: Path, request: Request | None) -> SweepReport:
         def command_for(run: TrialRun) -> str:
@@ -79,6 +73,14 @@ class Sweep:
         else:
             status = "finished" if found["best"] else "failed"
         return SweepReport(recipe=self.command.recipe, folder=str(path), status=status, **found)
+
+
+def _announce(source: Source, folder: SweepFolder, slots: Slots) -> None:
+    done = sum(not run.is_left and not run.trial.refusal for run in source.runs)
+    before = f" Done before: {done}." if done else ""
+    logger.info(f"{text.counted(source.total, 'trial')} in {folder.path}, {slots}.{before}")
+    if others := set(folder.earlier) - {run.name for run in source.runs}:
+        logger.info(f"Left as they are, and not ranked: {text.counted(len(others), 'trial')} with other settings.")
 
 
 def _local(run_dir: str) -> Path:

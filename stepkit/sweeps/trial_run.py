@@ -25,7 +25,7 @@ class TrialRun:
         self.cause = trial.refusal
         self.metadata: dict[str, Any] = {}
         self.rows: list[Row] = []  # Up to the trial's totals, though the run may have gone further.
-        self.is_pruned = False
+        self.is_pruned = self.had_bad_input = False
         if trial.refusal is None:
             self.read()
 

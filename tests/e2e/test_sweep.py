@@ -18,6 +18,7 @@ from sweeping import starts, statuses, val_loss
 from stepkit.cli.main import main
 from stepkit.store.places.processes import is_alive
 from stepkit.sweeps.folder import opened
+from stepkit.sweeps.running import runner
 
 FOLDER = Path("runs/bowl-sweep")
 
@@ -100,6 +101,32 @@ def test_a_misspelt_metric_ends_the_sweep_at_the_first_epoch_and_loses_nothing(s
         assert "Did you mean 'val_loss'" in sweep.said and len(starts()) == 1
     assert sweep("--lr 0.1 --best min:val_loss")["best"]["value"] == val_loss(0.1, 2)
     assert "continued  lr=0.1" in sweep.said
+
+
+def test_input_that_no_trial_can_train_with_ends_the_sweep_after_three(sweep):
+    sweep("--lr 0.1 0.2 0.3 --seed 0 1 --devices gpu:9", code=2)
+    assert "met the same error, so the sweep ends. There is no gpu:9" in sweep.said
+    tried = {each.stem for each in (FOLDER / "output").iterdir()}
+    assert tried == {"lr=0.1,seed=0", "lr=0.3,seed=1", "lr=0.2,seed=1"}
+    sweep("--lr 0.1 --devices gpu:9", code=2)
+    assert "There is no gpu:9" in sweep.said
+
+
+def test_input_that_only_some_trials_refuse_is_their_rows(sweep):
+    for _ in range(2):
+        report = sweep("--devices gpu:9 cpu --epochs 1")
+        assert statuses(report) == {"devices=cpu": "finished", report["trials"][1]["name"]: "failed"}
+
+
+def test_more_jobs_than_trials_take_no_cores_from_them(sweep, monkeypatch):
+    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
+    sweep("--lr 0.1 --epochs 1 --jobs 8")
+    assert "1 at a time" in sweep.said and starts()[0]["TF_NUM_INTRAOP_THREADS"] is None
+
+
+def test_max_time_also_ends_the_wait_for_a_run_that_is_in_use(sweep, monkeypatch):
+    monkeypatch.setattr(runner, "is_in_use", lambda run: True)
+    assert statuses(sweep("--lr 0.1 --max-time 0.001s", code=75)) == {"trial": "waiting"} and not starts()
 
 
 def test_steps_that_end_within_an_epoch_are_ranked_by_that_part(sweep):

@@ -15,6 +15,7 @@ from stepkit.sweeps.goal import Goal
 from stepkit.sweeps.results.ranking import ranking
 from stepkit.sweeps.results.report import SweepReport
 from stepkit.sweeps.running import slots
+from stepkit.sweeps.running.refusals import shared_refusal
 from stepkit.sweeps.running.slots import Slots, gpus_in
 from stepkit.sweeps.space.trial import Trial
 from stepkit.sweeps.trial_run import TrialRun
@@ -134,3 +135,27 @@ def test_what_each_slot_gets(monkeypatch):
         "STEPKIT_SRUN": "apart",
     }
     assert Slots(1, [], {}).environment_of(0, Options()) == {"STEPKIT_SRUN": "apart"}
+
+
+@pytest.mark.parametrize(
+    ("ends", "refusal"),
+    [
+        ({"a0": "bad", "b1": "bad", "c1": "bad"}, "bad"),
+        ({"a0": "bad", "b1": "bad"}, None),
+        ({"a0": "bad", "a1": "bad", "a2": "bad"}, None),
+        ({"a0": "bad", "b1": "bad", "c1": "worse"}, None),
+        ({"a0": "crash", "b1": "crash", "c1": "crash"}, None),
+        ({"a0": "bad", "b1": "bad", "c1": "bad", "d0": "trains"}, None),
+    ],
+)
+def test_an_error_is_the_sweep_s_only_if_no_swept_value_is_to_blame(ends, refusal):
+    runs = []
+    with opened(Path("sweep"), ["config.note", "options.seed"], fresh=False) as folder:
+        for (note, seed), end in ends.items():
+            values = {"config.note": note, "options.seed": seed}
+            runs.append(run := TrialRun(Trial((note,), values, values), folder))
+            if end == "trains":
+                run.status, run.rows = "running", [{"epoch": 1, "iteration": 1}]
+            else:
+                run.status, run.cause, run.had_bad_input = "failed", end, end != "crash"
+    assert shared_refusal(runs, are_all=False) == refusal

@@ -16,6 +16,7 @@ from stepkit.sweeps.quoting import as_typed
 from stepkit.sweeps.running.tether import tether_to
 from stepkit.sweeps.trial_run import TrialRun
 
+_BAD_INPUT = 2
 _ASKED_TO_LEAVE = (75, 130, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGUSR1)
 
 
@@ -82,6 +83,7 @@ class TrialProcess:
             run.status = "pruned" if run.is_pruned else "paused"
         else:
             run.status, run.cause = "failed", _cause(code, run.output)
+            run.had_bad_input = code == _BAD_INPUT
 
 
 def _cause(code: int, output: Path) -> str:

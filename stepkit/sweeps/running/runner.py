@@ -4,12 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from stepkit.base.errors import StepkitError
 from stepkit.driver.interrupts import Interrupts, Request
 from stepkit.store.lock import is_in_use
 from stepkit.sweeps.folder import SweepFolder
 from stepkit.sweeps.goal import Goal
 from stepkit.sweeps.running.news import News
 from stepkit.sweeps.running.process import TrainCommand, TrialProcess
+from stepkit.sweeps.running.refusals import most_telling, shared_refusal
 from stepkit.sweeps.running.slots import Slots
 from stepkit.sweeps.trial_run import TrialRun
 
@@ -46,7 +48,8 @@ class Runner:
         self._news = News(goal)
         self._queue: list[TrialRun] = []
         self._busy: dict[int, TrialProcess] = {}  # By slot.
-        self._has_started_one = self._is_out_of_time = False
+        self._has_begun = False  # To train a trial, or to wait for one. Only then does the deadline count.
+        self._is_out_of_time = False
 
     def run(self) -> Request | None:
         """Gives what cut it short, if anything. No trial outlives it."""
@@ -61,11 +64,18 @@ class Runner:
     def _train_all(self) -> None:
         while not self._interrupts.signalled:
             self._look()
-            self._fill_slots()
-            if not self._busy and (self._is_out_of_time or not self._queue):
+            if not (refusal := shared_refusal(self._source.runs, are_all=False)):
+                self._fill_slots()
+            if not self._busy and (refusal or self._is_out_of_time or not self._queue):
+                self._require_sound_input()
                 return
             self._news.progress(self._source.runs, self._source.total)
             time.sleep(_POLL_SECONDS)
+
+    def _require_sound_input(self) -> None:
+        are_all = not (self._queue or self._is_out_of_time or self._interrupts.signalled)
+        if refusal := shared_refusal(self._source.runs, are_all=are_all):
+            raise StepkitError(f"Each trial that was started met the same error, so the sweep ends. {refusal}")
 
     def _look(self) -> None:
         ended = [slot for slot, each in self._busy.items() if each.has_ended]
@@ -85,7 +95,7 @@ class Runner:
 
     def _fill_slots(self) -> None:
         seconds = None if self._deadline is None else self._deadline - time.monotonic()
-        if seconds is not None and seconds <= 0 and self._has_started_one:
+        if seconds is not None and seconds <= 0 and self._has_begun:
             self._is_out_of_time = True
             return
         for slot in (each for each in range(self._slots.count) if each not in self._busy):
@@ -94,17 +104,19 @@ class Runner:
             self._folder.enter(run.name, run.trial)
             environment = self._slots.environment_of(slot, run.trial.options)
             limit = None if seconds is None else max(seconds, _A_MOMENT)
-            self._busy[slot], self._has_started_one = TrialProcess(run, self._command, environment, limit), True
+            self._busy[slot], self._has_begun = TrialProcess(run, self._command, environment, limit), True
             self._news.started(run, self._slots.gpu_of(slot, run.trial.options))
 
     def _next(self) -> TrialRun | None:
         """A run that is in use keeps its slot: it is most likely a killed sweep's, still saving on that device."""
         while self._queue or (more := self._source.more()):
             self._queue = self._queue or list(more)
-            if is_in_use((run := self._queue[0]).path):
+            if is_in_use((run := most_telling(self._queue, self._source.runs)).path):
                 self._news.in_use(run)
+                self._has_begun = True
                 return None
-            if self._queue.pop(0).status == "waiting":
+            self._queue.remove(run)
+            if run.status == "waiting":
                 run.read()
                 if run.status == "waiting":
                     return run
