@@ -15,6 +15,7 @@ from stepkit.sweeps.goal import Goal
 from stepkit.sweeps.results.ranking import ranking
 from stepkit.sweeps.results.report import SweepReport
 from stepkit.sweeps.running import slots
+from stepkit.sweeps.running.refusals import shared_refusal
 from stepkit.sweeps.running.slots import Slots, gpus_in
 from stepkit.sweeps.space.trial import Trial
 from stepkit.sweeps.trial_run import TrialRun
@@ -58,13 +59,31 @@ def test_the_best_setting_has_the_best_mean_on_all_its_seeds():
     assert report("max:m", CURVES)["best"]["values"] == {"note": "lucky", "seed": 0}
 
 
+def test_numbers_are_aligned_as_show_aligns_them():
+    found = report("min:m", {("a", 9): [0.5], ("a", 10): [12.25], ("bb", 9): [None], ("bb", 10): [None]})
+    assert repr(found).splitlines()[:12] == [
+        "  #  note  seed      m  epoch  status",
+        "  1  a        9    0.5    1/1  finished",
+        "  2  a       10  12.25    1/1  finished",
+        "(3)  bb       9      -      -  diverged",
+        "(4)  bb      10      -      -  diverged",
+        "",
+        "m over the seeds",
+        "  #  note   mean    std  min    max  seeds",
+        "  1  a     6.375  8.309  0.5  12.25    2/2",
+        "(2)  bb        -      -    -      -    0/2",
+        "",
+        "note=bb,seed=9 and 1 more diverged: It blew up.",
+    ]
+
+
 @pytest.mark.parametrize("width", [12, 20, 33, 50, 200])
 def test_no_number_is_cut_and_names_stay_text(width):
     found = report("min:m", {("[red]猫\x1b", 123456): [-1.234e-05], ("[red]猫\x1b", 654321): [123456789.0]})
     found.print_to(Console(file=(file := io.StringIO()), width=width, force_terminal=True, color_system=None))
     tables, _, ending = file.getvalue().partition("The best setting")
     assert {"-1.234e-05", "123,456,789", "123456", "654321", "61,728,394", "2/2", r"[red]猫\x1b"} <= set(tables.split())
-    assert [line for line in tables.splitlines() if cell_len(line) > width] == ["m over the seeds"] * (width < 16)
+    assert [line for line in tables.splitlines() if cell_len(line) > width] == []
     assert ending.splitlines()[-1] == found["command"]
 
 
@@ -116,3 +135,27 @@ def test_what_each_slot_gets(monkeypatch):
         "STEPKIT_SRUN": "apart",
     }
     assert Slots(1, [], {}).environment_of(0, Options()) == {"STEPKIT_SRUN": "apart"}
+
+
+@pytest.mark.parametrize(
+    ("ends", "refusal"),
+    [
+        ({"a0": "bad", "b1": "bad", "c1": "bad"}, "bad"),
+        ({"a0": "bad", "b1": "bad"}, None),
+        ({"a0": "bad", "a1": "bad", "a2": "bad"}, None),
+        ({"a0": "bad", "b1": "bad", "c1": "worse"}, None),
+        ({"a0": "crash", "b1": "crash", "c1": "crash"}, None),
+        ({"a0": "bad", "b1": "bad", "c1": "bad", "d0": "trains"}, None),
+    ],
+)
+def test_an_error_is_the_sweep_s_only_if_no_swept_value_is_to_blame(ends, refusal):
+    runs = []
+    with opened(Path("sweep"), ["config.note", "options.seed"], fresh=False) as folder:
+        for (note, seed), end in ends.items():
+            values = {"config.note": note, "options.seed": seed}
+            runs.append(run := TrialRun(Trial((note,), values, values), folder))
+            if end == "trains":
+                run.status, run.rows = "running", [{"epoch": 1, "iteration": 1}]
+            else:
+                run.status, run.cause, run.had_bad_input = "failed", end, end != "crash"
+    assert shared_refusal(runs, are_all=False) == refusal
