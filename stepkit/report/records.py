@@ -1,12 +1,12 @@
 """What a run writes for people to look at: the log, TensorBoard's events and the sample pictures."""
 
+import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from PIL import Image
 
@@ -14,11 +14,11 @@ from stepkit.base.epoch import ROW_KEYS, Row, Values
 from stepkit.report.grids import Grid
 from stepkit.report.log_file import append_log, rewind_log
 from stepkit.report.loggers.writer import Logged
+from stepkit.report.overview import stored_pictures
 from stepkit.report.tensorboard import Events, stored_scalars
 from stepkit.store.files import replace_file, writing_to
 from stepkit.store.folder import RunFolder
-
-_PICTURE = re.compile(r"(.*)-(\d{9,})\.png")
+from stepkit.store.places.place import Place
 
 
 class Records:
@@ -64,22 +64,22 @@ class Records:
         with writing_to(self._folder.path):
             self._events.close()
 
-    def _picture_files(self, iteration: int) -> dict[int, dict[str, Path]]:
+    def _picture_files(self, iteration: int) -> dict[int, dict[str, Place]]:
         """By step and name, up to that step."""
-        files: dict[int, dict[str, Path]] = {}
-        for path in sorted(self._folder.usable_path().glob("samples/*.png")):
-            if (match := _PICTURE.fullmatch(path.name)) and int(match[2]) <= iteration:
-                files.setdefault(int(match[2]), {})[unquote(match[1])] = path
+        files: dict[int, dict[str, Place]] = {}
+        for name, by_step in stored_pictures(self._folder.usable_path()).items():
+            for step in (step for step in by_step if step <= iteration):
+                files.setdefault(step, {})[name] = by_step[step]
         return files
 
 
-def _read_pictures(files: Mapping[str, Path]) -> dict[str, bytes]:
+def _read_pictures(files: Mapping[str, Place]) -> dict[str, bytes]:
     pngs = {}
     for name, path in files.items():
         # A damaged picture must not keep a run from going on. Pillow calls a wrong checksum a SyntaxError.
-        with suppress(OSError, SyntaxError), Image.open(path) as image:
+        with suppress(OSError, SyntaxError), Image.open(io.BytesIO(png := path.read_bytes())) as image:
             image.verify()
-            pngs[name] = path.read_bytes()
+            pngs[name] = png
     return pngs
 
 
