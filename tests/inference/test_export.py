@@ -108,6 +108,11 @@ def test_bad_input_writes_nothing(arguments, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(("out", "cause"), [("a\tb", "holds a control character"), ("a" * 400, "is too long")])
+def test_an_out_that_is_no_path_is_refused_before_the_run_is_opened(out, cause, capsys):
+    assert main(["export", "absent", "--out", out]) == 2 and cause in capsys.readouterr().err
+
+
 def test_it_writes_averaged_or_raw_weights_and_leaves_the_step_as_it_was():
     step = fit(lambda: Shrinking({"model": mlp(1)}, use_ema=True), [points(2)], epochs=3, plan="graph").step
     raw, mean = (keras.saving.load_model(stepkit.export(step, f"{each}", raw=each)["model"]) for each in (True, False))

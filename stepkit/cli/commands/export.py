@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tyro.conf import UseAppendAction, arg
 
 from stepkit.base.errors import printable
-from stepkit.base.typed.limits import check_path_length
+from stepkit.base.typed.limits import check_path, check_path_length
 from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.cli.startup import import_tensorflow
@@ -40,6 +40,7 @@ class Flags(RunFlags):
 def main(arguments: Sequence[str]) -> int:
     asked = parse_all(Flags, arguments, prog="stepkit export")
     check_path_length("RUN", asked.run)
+    check_path("--out", asked.out)
     names = model_names(list(itertools.chain(*asked.models)) if asked.models else None, "--models")
     request = Request(place_of(asked.out), format_named(asked.format, "--format"), names, asked.raw)
     import_tensorflow()
