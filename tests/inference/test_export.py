@@ -131,6 +131,28 @@ def test_a_compiled_model_is_written_whole():
     np.testing.assert_allclose(loaded.serve(points(2)), model(points(2)), atol=1e-6)
 
 
+class Augmenting(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.flip = layers.RandomFlip()
+
+    def call(self, x):
+        return self.flip(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [(lambda: keras.Sequential([keras.Input([2, 2, 1], name="x"), layers.RandomFlip()]), "x"), (Augmenting, "args_0")],
+)
+def test_a_saved_model_does_not_augment(make, name):
+    model, images = make(), np.arange(128, dtype=np.float32).reshape(32, 2, 2, 1)
+    assert not np.array_equal(model(images, training=True), images)
+    loaded = tf.saved_model.load(stepkit.export(Shrinking({"model": model}), "out", format="saved_model")["model"])
+    np.testing.assert_array_equal(loaded.serve(images), images)
+    np.testing.assert_array_equal(loaded.signatures["serving_default"](**{name: images})["output_0"], images)
+    assert not np.array_equal(model.__call__(images, training=True), images)
+
+
 def test_a_layer_that_cannot_stand_alone_fails_only_if_it_would_be_missed(caplog):
     attention, x = layers.MultiHeadAttention(1, 2), keras.Input([2, 2])
     models = {"attention": attention, "model": keras.Model(x, attention(x, x))}

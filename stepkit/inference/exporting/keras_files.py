@@ -1,11 +1,15 @@
 """The formats in which Keras writes a model as it is: its own file, and a SavedModel."""
 
+import functools
 import warnings
+from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from stepkit.base.log import logger
+from stepkit.compat.functions import shadowed
 from stepkit.compat.in_keras import keras_internals
 from stepkit.inference.exporting.refusal import NotExportable, gist
 from stepkit.inference.outputs import staged
@@ -19,7 +23,7 @@ def write_with_keras(layer: keras.Layer, target: Place, *, as_saved_model: bool)
     with staged(target) as aside, warnings.catch_warnings(action="ignore"):
         try:
             model = _as_model(layer)
-            model.export(str(aside), verbose=False) if as_saved_model else model.save(aside)
+            _write_saved_model(model, aside) if as_saved_model else model.save(aside)
         except _KERAS_REFUSALS as error:
             fix = "Give it a keras.Input" if as_saved_model else "Give it a get_config, or try --format saved_model"
             fix = fix if isinstance(layer, keras.Model) else "Put it in a keras.Model that has a keras.Input"
@@ -30,6 +34,17 @@ def write_with_keras(layer: keras.Layer, target: Place, *, as_saved_model: bool)
             f"To load {target}, Keras needs your code for {', '.join(sorted(own))}. "
             "With --format saved_model it needs none."
         )
+
+
+def _write_saved_model(model: keras.Model, folder: Path) -> None:
+    """Keras traces `__call__` with no `training`, and layers that augment take that for True."""
+
+    @functools.wraps(call := model.__call__)
+    def inferring(*arguments: Any, **keywords: Any) -> Any:
+        return call(*arguments, **keywords | {"training": False})
+
+    with shadowed(model, {"__call__": inferring}):
+        model.export(str(folder), verbose=False)
 
 
 def _as_model(layer: keras.Layer) -> keras.Model:
