@@ -153,6 +153,22 @@ def test_a_saved_model_does_not_augment(make, name):
     assert not np.array_equal(model.__call__(images, training=True), images)
 
 
+class OnlyEager(keras.Model):
+    def call(self, x):
+        return 2 * x.numpy()
+
+    def get_config(self):
+        return {"width": self.settings["width"]}
+
+
+@pytest.mark.parametrize(("format", "cause"), [("saved_model", "'numpy'"), ("keras", "'settings'")])
+def test_any_error_of_a_model_holds_up_no_other(format, cause):
+    (bad := OnlyEager())(points(2))
+    with pytest.raises(stepkit.StepkitError, match=f"cannot export 'bad': .*no attribute {cause}.*try --format"):
+        stepkit.export(Shrinking({"bad": bad, "good": mlp(1)}), "out", format=format)
+    assert [each.stem for each in Path("out").iterdir()] == ["good"]
+
+
 def test_a_layer_that_cannot_stand_alone_fails_only_if_it_would_be_missed(caplog):
     attention, x = layers.MultiHeadAttention(1, 2), keras.Input([2, 2])
     models = {"attention": attention, "model": keras.Model(x, attention(x, x))}

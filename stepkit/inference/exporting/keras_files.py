@@ -16,7 +16,6 @@ from stepkit.inference.outputs import staged
 from stepkit.store.places.place import Place
 
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
-_KERAS_REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError, tf.errors.InvalidArgumentError)
 
 
 def write_with_keras(layer: keras.Layer, target: Place, *, as_saved_model: bool) -> None:
@@ -24,16 +23,28 @@ def write_with_keras(layer: keras.Layer, target: Place, *, as_saved_model: bool)
         try:
             model = _as_model(layer)
             _write_saved_model(model, aside) if as_saved_model else model.save(aside)
-        except _KERAS_REFUSALS as error:
-            fix = "Give it a keras.Input" if as_saved_model else "Give it a get_config, or try --format saved_model"
-            fix = fix if isinstance(layer, keras.Model) else "Put it in a keras.Model that has a keras.Input"
-            raise NotExportable(f"{gist(error)} {fix}.") from None
+        except Exception as error:  # Whatever the user's layers raise.
+            if _is_failed_write(error):
+                raise
+            raise NotExportable(f"{gist(error)} {_fix_for(layer, as_saved_model=as_saved_model)}.") from None
     own = {type(each).__name__ for each in keras_internals.sublayers(layer) if _is_users(each)}
     if own and not as_saved_model:
         logger.warning(
             f"To load {target}, Keras needs your code for {', '.join(sorted(own))}. "
             "With --format saved_model it needs none."
         )
+
+
+def _is_failed_write(error: Exception) -> bool:
+    return isinstance(error, OSError | tf.errors.OpError) and not isinstance(error, tf.errors.InvalidArgumentError)
+
+
+def _fix_for(layer: keras.Layer, *, as_saved_model: bool) -> str:
+    if not isinstance(layer, keras.Model):
+        return "Put it in a keras.Model that has a keras.Input"
+    if as_saved_model:
+        return "Give it a keras.Input and a call that runs in a tf.function, or try --format keras"
+    return "Give it a get_config, or try --format saved_model"
 
 
 def _write_saved_model(model: keras.Model, folder: Path) -> None:
