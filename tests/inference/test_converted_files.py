@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import OrderedDict
 from pathlib import Path
 
 import keras
@@ -109,6 +110,22 @@ def test_a_stored_run_of_the_eager_plan_and_a_bare_layer(format):
     step = stepkit.train(recipe, plan="eager", run_dir="run").step
     file = stepkit.export("run", "out", format=format, recipe=recipe)["model"]
     assert_gives(file, step.models["model"](TOKENS), input_0=TOKENS)
+
+
+class Weighing(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+
+    def call(self, columns):
+        return self.dense(columns["width"] - 3 * columns["age"])
+
+
+def test_the_columns_of_an_ordered_dict_keep_their_names(format):
+    model, columns = Weighing(), OrderedDict(width=points(4), age=points(4) + 1)
+    model.compile("sgd", "mse")
+    stepkit.fit(model, tf.data.Dataset.from_tensors((columns, points(4, 1))), verbose=0, plan="graph")
+    assert_gives(stepkit.export(model, "out", format=format)["model"], model(columns), **columns)
 
 
 def test_a_model_of_fit_with_no_input_takes_ids(format):

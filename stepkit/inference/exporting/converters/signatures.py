@@ -21,8 +21,10 @@ class Signature:
     inputs: list[tf.TensorSpec]
 
     def arguments(self, tensors: Iterable[Any]) -> Call:
+        """In Keras's order, like the inputs. `tf.nest` would sort the keys of an `OrderedDict`."""
         waiting = iter(tensors)
-        return tf.nest.map_structure(lambda leaf: next(waiting) if isinstance(leaf, tf.TypeSpec) else leaf, self.call)
+        leaves = [next(waiting) if isinstance(leaf, tf.TypeSpec) else leaf for leaf in keras.tree.flatten(self.call)]
+        return keras.tree.pack_sequence_as(self.call, leaves)
 
     @property
     def rows(self) -> int | None:
