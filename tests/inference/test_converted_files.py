@@ -74,6 +74,11 @@ def test_inputs_and_outputs_have_their_names(format):
     assert_gives(exported(model, format), expected, z=x, input_1=2 * x)
 
 
+def test_inputs_may_differ_only_in_case(format):
+    a, b, x = keras.Input([3], name="X"), keras.Input([3], name="x"), points(4)
+    assert_gives(exported(keras.Model([a, b], a - b), format), x, X=2 * x, input_x=x)
+
+
 class Tagger(keras.Model):
     def __init__(self):
         super().__init__()
