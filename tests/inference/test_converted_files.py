@@ -279,6 +279,13 @@ def test_a_bad_file_is_not_written_and_the_others_are(format, eagerly, in_a_grap
     assert capfd.readouterr() == ("", "") and logging.root.manager.disable == logging.NOTSET
 
 
+def test_ids_that_are_given_as_floats_are_checked_beyond_the_first(format):
+    ids, embedding = keras.Input([7]), layers.Embedding(9, 1, keras.initializers.Constant(np.arange(9.0)[:, None]))
+    assert_gives(exported(keras.Model(ids, embedding(ids)), format), embedding(TOKENS), input_0=TOKENS.astype("f"))
+    with pytest.raises(stepkit.StepkitError, match="'output_0' is off by"):
+        exported(keras.Model(ids, Treacherous(tf.abs, tf.square)(embedding(ids))), format)
+
+
 def test_only_a_good_file_replaces_an_earlier_one_and_none_the_users(format):
     exported(mlp(1), format)
     file = exported(model := mlp(1), format)

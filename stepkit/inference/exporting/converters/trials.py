@@ -84,12 +84,20 @@ def _made_up(
     rng, parts = np.random.default_rng(rows), keras_internals.sublayers(layer)
     ids = min((each.input_dim for each in parts if isinstance(each, keras.layers.Embedding)), default=256)
     words = [str(word) for each in parts if isinstance(each, _LOOKUPS) for word in each.get_vocabulary(False)[:100]]
-    for spec in signature.inputs:
+    of_ids = _inputs_of_embeddings(layer)
+    for index, spec in enumerate(signature.inputs):
         shape = [known or (size if axis else rows) for axis, known in enumerate(spec.shape)]
         if spec.dtype == tf.string:
             values = rng.choice([*words, "unknown"], shape)
-        elif spec.dtype.is_floating:
+        elif spec.dtype.is_floating and index not in of_ids:
             values = rng.uniform(0 if is_tame else -1, 1, shape)
         else:
             values = rng.integers(0, 2 if is_tame or spec.dtype.is_bool else min(ids, spec.dtype.max), shape)
         yield spec.name, np.asarray(values).astype(spec.dtype.as_numpy_dtype)
+
+
+def _inputs_of_embeddings(layer: keras.Layer) -> set[int]:
+    """Their places. A `keras.Input` has floats by default, and those between -1 and 1 would all be the id 0."""
+    embeddings = [each for each in keras_internals.sublayers(layer) if isinstance(each, keras.layers.Embedding)]
+    fed = {id(getattr(each, "input", None)) for each in embeddings}
+    return {index for index, each in enumerate(getattr(layer, "inputs", None) or ()) if id(each) in fed}
