@@ -30,7 +30,7 @@ def _uniform(shape: Any, minval: Any = 0.0, maxval: Any = None, dtype: Any = Non
 
 def _dropout(inputs: Any, rate: float, noise_shape: Any = None, **_: Any) -> tf.Tensor:
     sizes = tf.unstack(tf.shape(inputs))
-    shape = sizes if noise_shape is None else [own or size for own, size in zip(noise_shape, sizes, strict=True)]
+    shape = sizes if noise_shape is None else [own or sizes[axis] for axis, own in enumerate(noise_shape)]
     return inputs * tf.cast(_uniform(shape) >= rate, inputs.dtype) / ((1 - rate) or 1)
 
 

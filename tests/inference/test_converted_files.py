@@ -246,6 +246,13 @@ def test_a_file_draws_as_its_model_does(format, draw, spread):
     assert (first["drawn"].mean(), first["drawn"].std()) == pytest.approx((2, spread), rel=0.1)
 
 
+def test_dropout_may_share_its_mask_over_the_first_axes(format):
+    x = keras.Input([64])
+    model = keras.Model(x, layers.Lambda(lambda x: keras.random.dropout(x, 0.5, [64]))(x))
+    first, second = opened(exported(model, format))(input_0=np.ones((2, 64), np.float32))["output_0"]
+    assert np.array_equal(first, second) and set(first) == {0, 2}
+
+
 class Treacherous(keras.Layer):
     """Does something else in a graph, and so in a file."""
 
