@@ -70,13 +70,14 @@ def key_in(path: Sequence[Any]) -> str:
 
 
 def distinct_names(kind: str, wishes: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
-    """Such as both formats allow. ONNX has one set of names for inputs and outputs, and TensorFlow ignores case."""
-    used, names = set(map(str.lower, taken)), []
+    """Such as both formats allow. ONNX has one set of names for inputs and outputs."""
+    used, names = set(taken), []
+    folded = str.lower if kind == "input" else str  # TensorFlow ignores the case of an input's name.
     for index, wish in enumerate(wishes):
         name = re.sub(r"\W", "_", wish, flags=re.ASCII) or f"{kind}_{index}"
-        while name.lower() in used or not name[0].isalpha():
+        while folded(name) in used or not name[0].isalpha():
             name = f"{kind}_{name}"
-        used.add(name.lower())
+        used.add(folded(name))
         names.append(name)
     return names
 
