@@ -15,7 +15,7 @@ from stepkit.inference.exporting.refusal import NotExportable, gist
 from stepkit.inference.outputs import staged
 from stepkit.store.places.place import Place
 
-_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 
 
 def write_with_keras(layer: keras.Layer, target: Place, *, as_saved_model: bool) -> None:
@@ -62,14 +62,14 @@ def _as_model(layer: keras.Layer) -> keras.Model:
     if isinstance(layer, keras.Model):
         return layer
     # A lookup does not record the shape that it was called on.
-    shape = (None, None) if isinstance(layer, _LOOKUPS) else (layer.get_build_config() or {}).get("input_shape")
+    shape = (None, None) if isinstance(layer, LOOKUPS) else (layer.get_build_config() or {}).get("input_shape")
     if not shape or isinstance(shape, dict) or isinstance(shape[0], list | tuple | dict):
         raise ValueError("It is a layer with no single input.")
     return keras.Sequential([keras.Input(shape[1:], dtype=_input_dtype(layer)), layer])
 
 
 def _input_dtype(layer: keras.Layer) -> str | None:
-    if isinstance(layer, _LOOKUPS):
+    if isinstance(layer, LOOKUPS):
         return "int64" if layer.invert or isinstance(layer, keras.layers.IntegerLookup) else "string"
     return "string" if isinstance(layer, keras.layers.TextVectorization | keras.layers.Hashing) else None
 

@@ -13,6 +13,7 @@ from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.watching import watching_real_ops
 from stepkit.inference.exporting.converters.endpoint import outputs_of
 from stepkit.inference.exporting.converters.signatures import Signature
+from stepkit.inference.exporting.keras_files import LOOKUPS
 from stepkit.inference.exporting.refusal import NotExportable, gist
 
 Named = dict[str, np.ndarray]
@@ -20,7 +21,6 @@ Named = dict[str, np.ndarray]
 _ROWS = (3, 1)  # One trial for each, so that an open batch is seen to be open.
 _SIZES = (32, 16, 8, 4, 2, 1, 64, 128, 224, 256)  # For any other open axis. A model may take only some.
 _DRAWS = 200
-_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _made_up(
     """Tame ones are what nearly any model takes: floats from 0 to 1, and whole numbers that are 0 or 1."""
     rng, parts = np.random.default_rng(rows), keras_internals.sublayers(layer)
     ids = min((each.input_dim for each in parts if isinstance(each, keras.layers.Embedding)), default=256)
-    words = [str(word) for each in parts if isinstance(each, _LOOKUPS) for word in each.get_vocabulary(False)[:100]]
+    words = [str(word) for each in parts if isinstance(each, LOOKUPS) for word in each.get_vocabulary(False)[:100]]
     of_ids = _inputs_of_embeddings(layer)
     for index, spec in enumerate(signature.inputs):
         shape = [known or (size if axis else rows) for axis, known in enumerate(spec.shape)]
