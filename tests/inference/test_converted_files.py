@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import OrderedDict
 from pathlib import Path
 
 import keras
@@ -73,6 +74,11 @@ def test_inputs_and_outputs_have_their_names(format):
     assert_gives(exported(model, format), expected, z=x, input_1=2 * x)
 
 
+def test_inputs_may_differ_only_in_case(format):
+    a, b, x = keras.Input([3], name="X"), keras.Input([3], name="x"), points(4)
+    assert_gives(exported(keras.Model([a, b], a - b), format), x, X=2 * x, input_x=x)
+
+
 class Tagger(keras.Model):
     def __init__(self):
         super().__init__()
@@ -109,6 +115,22 @@ def test_a_stored_run_of_the_eager_plan_and_a_bare_layer(format):
     step = stepkit.train(recipe, plan="eager", run_dir="run").step
     file = stepkit.export("run", "out", format=format, recipe=recipe)["model"]
     assert_gives(file, step.models["model"](TOKENS), input_0=TOKENS)
+
+
+class Weighing(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+
+    def call(self, columns):
+        return self.dense(columns["width"] - 3 * columns["age"])
+
+
+def test_the_columns_of_an_ordered_dict_keep_their_names(format):
+    model, columns = Weighing(), OrderedDict(width=points(4), age=points(4) + 1)
+    model.compile("sgd", "mse")
+    stepkit.fit(model, tf.data.Dataset.from_tensors((columns, points(4, 1))), verbose=0, plan="graph")
+    assert_gives(stepkit.export(model, "out", format=format)["model"], model(columns), **columns)
 
 
 def test_a_model_of_fit_with_no_input_takes_ids(format):
@@ -224,6 +246,13 @@ def test_a_file_draws_as_its_model_does(format, draw, spread):
     assert (first["drawn"].mean(), first["drawn"].std()) == pytest.approx((2, spread), rel=0.1)
 
 
+def test_dropout_may_share_its_mask_over_the_first_axes(format):
+    x = keras.Input([64])
+    model = keras.Model(x, layers.Lambda(lambda x: keras.random.dropout(x, 0.5, [64]))(x))
+    first, second = opened(exported(model, format))(input_0=np.ones((2, 64), np.float32))["output_0"]
+    assert np.array_equal(first, second) and set(first) == {0, 2}
+
+
 class Treacherous(keras.Layer):
     """Does something else in a graph, and so in a file."""
 
@@ -255,6 +284,13 @@ def test_a_bad_file_is_not_written_and_the_others_are(format, eagerly, in_a_grap
         stepkit.export(Shrinking({"bad": bad, "good": mlp(1)}), "out", format=format)
     assert set(files_in("out")) == {f"good.{format}", f".good.{format}.stepkit"}
     assert capfd.readouterr() == ("", "") and logging.root.manager.disable == logging.NOTSET
+
+
+def test_ids_that_are_given_as_floats_are_checked_beyond_the_first(format):
+    ids, embedding = keras.Input([7]), layers.Embedding(9, 1, keras.initializers.Constant(np.arange(9.0)[:, None]))
+    assert_gives(exported(keras.Model(ids, embedding(ids)), format), embedding(TOKENS), input_0=TOKENS.astype("f"))
+    with pytest.raises(stepkit.StepkitError, match="'output_0' is off by"):
+        exported(keras.Model(ids, Treacherous(tf.abs, tf.square)(embedding(ids))), format)
 
 
 def test_only_a_good_file_replaces_an_earlier_one_and_none_the_users(format):

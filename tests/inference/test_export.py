@@ -108,6 +108,11 @@ def test_bad_input_writes_nothing(arguments, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(("out", "cause"), [("a\tb", "holds a control character"), ("a" * 400, "is too long")])
+def test_an_out_that_is_no_path_is_refused_before_the_run_is_opened(out, cause, capsys):
+    assert main(["export", "absent", "--out", out]) == 2 and cause in capsys.readouterr().err
+
+
 def test_it_writes_averaged_or_raw_weights_and_leaves_the_step_as_it_was():
     step = fit(lambda: Shrinking({"model": mlp(1)}, use_ema=True), [points(2)], epochs=3, plan="graph").step
     raw, mean = (keras.saving.load_model(stepkit.export(step, f"{each}", raw=each)["model"]) for each in (True, False))
@@ -124,6 +129,44 @@ def test_a_compiled_model_is_written_whole():
     assert files == {"model": Path("out/model")}
     loaded = tf.saved_model.load(files["model"])
     np.testing.assert_allclose(loaded.serve(points(2)), model(points(2)), atol=1e-6)
+
+
+class Augmenting(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.flip = layers.RandomFlip()
+
+    def call(self, x):
+        return self.flip(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [(lambda: keras.Sequential([keras.Input([2, 2, 1], name="x"), layers.RandomFlip()]), "x"), (Augmenting, "args_0")],
+)
+def test_a_saved_model_does_not_augment(make, name):
+    model, images = make(), np.arange(128, dtype=np.float32).reshape(32, 2, 2, 1)
+    assert not np.array_equal(model(images, training=True), images)
+    loaded = tf.saved_model.load(stepkit.export(Shrinking({"model": model}), "out", format="saved_model")["model"])
+    np.testing.assert_array_equal(loaded.serve(images), images)
+    np.testing.assert_array_equal(loaded.signatures["serving_default"](**{name: images})["output_0"], images)
+    assert not np.array_equal(model.__call__(images, training=True), images)
+
+
+class OnlyEager(keras.Model):
+    def call(self, x):
+        return 2 * x.numpy()
+
+    def get_config(self):
+        return {"width": self.settings["width"]}
+
+
+@pytest.mark.parametrize(("format", "cause"), [("saved_model", "'numpy'"), ("keras", "'settings'")])
+def test_any_error_of_a_model_holds_up_no_other(format, cause):
+    (bad := OnlyEager())(points(2))
+    with pytest.raises(stepkit.StepkitError, match=f"cannot export 'bad': .*no attribute {cause}.*try --format"):
+        stepkit.export(Shrinking({"bad": bad, "good": mlp(1)}), "out", format=format)
+    assert [each.stem for each in Path("out").iterdir()] == ["good"]
 
 
 def test_a_layer_that_cannot_stand_alone_fails_only_if_it_would_be_missed(caplog):

@@ -21,8 +21,10 @@ class Signature:
     inputs: list[tf.TensorSpec]
 
     def arguments(self, tensors: Iterable[Any]) -> Call:
+        """In Keras's order, like the inputs. `tf.nest` would sort the keys of an `OrderedDict`."""
         waiting = iter(tensors)
-        return tf.nest.map_structure(lambda leaf: next(waiting) if isinstance(leaf, tf.TypeSpec) else leaf, self.call)
+        leaves = [next(waiting) if isinstance(leaf, tf.TypeSpec) else leaf for leaf in keras.tree.flatten(self.call)]
+        return keras.tree.pack_sequence_as(self.call, leaves)
 
     @property
     def rows(self) -> int | None:
@@ -70,11 +72,12 @@ def key_in(path: Sequence[Any]) -> str:
 def distinct_names(kind: str, wishes: Sequence[str], taken: Iterable[str] = ()) -> list[str]:
     """Such as both formats allow. ONNX has one set of names for inputs and outputs."""
     used, names = set(taken), []
+    folded = str.lower if kind == "input" else str  # TensorFlow ignores the case of an input's name.
     for index, wish in enumerate(wishes):
         name = re.sub(r"\W", "_", wish, flags=re.ASCII) or f"{kind}_{index}"
-        while name in used or not name[0].isalpha():
+        while folded(name) in used or not name[0].isalpha():
             name = f"{kind}_{name}"
-        used.add(name)
+        used.add(folded(name))
         names.append(name)
     return names
 
