@@ -32,13 +32,20 @@ def tape_for(updates: list[Update]) -> Iterator[tf.GradientTape]:
     with tf.GradientTape(persistent=True, watch_accessed_variables=watches_all) as tape:
         trained = _trained(updates)
         tape.watch(list(trained.values()))
-        with tf_tapes.noting_reads_of_new_variables(watch_if_trained):
+        with tf_tapes.noting_reads_of_new_variables(watch_if_trained, and_of_old=_inherits_variables(updates)):
             yield tape
     if passed_over and (late := passed_over.keys() & _trained(updates).keys()):
         raise StepkitError(
             f"The variable {passed_over[min(late)].name} was used before the model that is to train held it, so its "
             "gradient is lost. Assign it to its attribute first."
         )
+
+
+def _inherits_variables(updates: list[Update]) -> bool:
+    """A model that a later replica builds gets the variables that the first replica's has made."""
+    context = tf.distribute.get_replica_context()
+    is_split = context is not None and context.num_replicas_in_sync > 1
+    return is_split and not all(getattr(target, "built", True) for update in updates for target in update.targets)
 
 
 def _trained(updates: list[Update]) -> dict[int, tf.Variable]:

@@ -25,10 +25,11 @@ def _noting(variable: Any) -> None:
 
 
 @contextmanager
-def noting_reads_of_new_variables(note: Callable[[tf.Variable], None]) -> Iterator[None]:
+def noting_reads_of_new_variables(note: Callable[[tf.Variable], None], *, and_of_old: bool = False) -> Iterator[None]:
     """Calls `note` before this thread reads a trainable variable that any thread has made meanwhile."""
     outer = getattr(_this_thread, "listeners", ())
-    _this_thread.listeners = (*outer, (ops.uid(), note))  # Tensors are numbered in the order of their making.
+    since = 0 if and_of_old else ops.uid()  # Tensors are numbered in the order of their making.
+    _this_thread.listeners = (*outer, (since, note))
     try:
         with patched(tape, "variable_accessed", _noting):
             yield

@@ -54,7 +54,7 @@ def _write_saved_model(model: keras.Model, folder: Path) -> None:
     def inferring(*arguments: Any, **keywords: Any) -> Any:
         return call(*arguments, **keywords | {"training": False})
 
-    with shadowed(model, {"__call__": inferring}):
+    with shadowed(model, {"__call__": inferring} if type(model).__call__ is keras.Model.__call__ else {}):
         model.export(str(folder), verbose=False)
 
 
