@@ -46,7 +46,7 @@ class Options:
         steps_per_epoch: Steps in an epoch. Each epoch continues in the data where the last stopped. Default: one pass
             over the data.
         eval_steps: Batches in an evaluation. Default: one pass over the evaluation data.
-        seed: Seeds the initial weights, the order of the data and all other random numbers.
+        seed: Seed of the first weights, the order of the data and all other random numbers.
         run_dir: Folder or URL for checkpoints and records. A run that is already there is continued.
         devices: auto (every GPU, else the CPU), cpu, cpu:2 (two logical devices), gpu:0 or gpu:0,1.
         plan: How the step runs. On a long run, auto times graph, xla and fused, and takes the fastest. eager is for

@@ -48,7 +48,7 @@ def test_collectives_have_dtypes_and_ops_have_kernels_that_a_gpu_takes(monkeypat
 
     (graph,) = (each.graph.as_graph_def() for each in graphs)
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    assert {node.op for node in nodes} >= {"IsFinite", "Unique"}
+    assert {node.op for node in nodes} >= {"IsFinite", "UnsortedSegmentMax"}
     assert not any("TensorScatter" in node.op for node in nodes)  # A deterministic GPU leaves it to the host.
     assert {(node.op, str(dict(node.attr).get("T"))) for node in nodes if not has_gpu_kernel(node)} == set()
 

@@ -67,8 +67,7 @@ def test_it_measures_each_setting_and_its_flags_can_be_pasted():
     assert report["versions"]["tensorflow"] == tf.__version__ and report["hardware"]["cores"] >= 1
     rows = {(each["plan"], each["devices"], each["batch_size"]): each for each in report["results"]}
     assert len(rows) == 8 and "Out of memory" in rows["graph", "cpu", 7]["error"]
-    assert "one device" in rows["fused", "cpu:2", 4]["error"]
-    one, two, fused = sound = [rows["graph", "cpu", 4], rows["graph", "cpu:2", 4], rows["fused", "cpu", 4]]
+    one, two, fused, _ = sound = [rows[plan, devices, 4] for plan in ("graph", "fused") for devices in ("cpu", "cpu:2")]
     for each in sound:
         assert each["examples_per_second"] == 4 * each["steps_per_second"] and len(each["rounds"]) == 2
         assert min(each[name] for name in ("compile_seconds", "peak_host_bytes", "cached_steps_per_second")) > 0
@@ -82,7 +81,7 @@ def test_it_measures_each_setting_and_its_flags_can_be_pasted():
     assert "train" in {event.name for plane in planes for event in plane.event_metadata.values()}
 
     *table, last = repr(BenchReport(report)).splitlines()
-    assert "examples/s" in "".join(table) and "fused, cpu:2, 4 failed: " in "".join(table)
+    assert "examples/s" in "".join(table) and "graph, cpu, 7 failed: " in "".join(table)
     Command(*shlex.split(last.removeprefix("Fastest: stepkit"))).ends_with(0)
     fastest = max(sound, key=lambda each: each["examples_per_second"])
     assert (facts("run")["plan"], facts("run")["config"]) == (fastest["plan"], {"batch_size": 4, "size": 12})

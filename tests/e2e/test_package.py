@@ -31,7 +31,9 @@ def test_the_gan_trains_from_a_wheel():
     assert done.stderr == "" and "5,000 examples" in done.stdout and "generator      169,633 parameters" in done.stdout
     assert checkpoints("runs/gan") == [2, 4]
     assert np.asarray(Image.open("runs/gan/samples/generated-000000004.png")).shape == (238, 238)
-    run("env/bin/stepkit", "show", "runs/gan", "--html", "report.html")  # Its script and style are files of the package.
+    run(
+        "env/bin/stepkit", "show", "runs/gan", "--html", "report.html"
+    )  # Its script and style are files of the package.
     assert "data:image/png" in Path("report.html").read_text()
 
 
