@@ -41,8 +41,8 @@ class Options:
     """How to run.
 
     Attributes:
-        epochs: Total epochs for the run, counting those already done. Default: 1, unless steps is set.
-        steps: Total steps for the run, counting those already done.
+        epochs: Train until this many epochs are done, counting those before a resume. Default: 1, unless steps is set.
+        steps: Train until this many steps are done, counting those before a resume.
         steps_per_epoch: Steps in an epoch. Each epoch continues in the data where the last stopped. Default: one pass
             over the data.
         eval_steps: Batches in an evaluation. Default: one pass over the evaluation data.

@@ -34,8 +34,7 @@ def start(
     """The strategy for `devices`. `threads` is a demand; `usual_threads` yields if TensorFlow has started."""
     if keras.backend.backend() != "tensorflow":
         raise StepkitError(f"Keras runs on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
-    with quiet_start():
-        gpus = tf.config.get_visible_devices("GPU")
+    gpus = visible_gpus()
     tune_allocator()
     if not tf_runtime.runtime_has_started():
         _configure(gpus, threads or usual_threads or default_threads())
@@ -56,6 +55,12 @@ def start(
 
 def thread_count() -> int:
     return _chosen_threads() or core_count()
+
+
+def visible_gpus() -> list[Any]:
+    """The first look at them makes TensorFlow print."""
+    with quiet_start():
+        return tf.config.get_visible_devices("GPU")
 
 
 def tune_allocator(micro_batches: int = 1) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import tensorflow as tf
-
 from stepkit.base.errors import StepkitError
 from stepkit.base.log import logger
 from stepkit.base.recipe import Recipe
@@ -49,7 +47,7 @@ class ThreadChoice:
     def choose(self, is_cut_short: Callable[[], bool]) -> int | None:
         """Before TensorFlow starts, for a run on one machine that has no threads of its own yet."""
         options = self._recipe.options
-        is_on_cpu = not tf.config.get_visible_devices("GPU") or str(options.devices).lower().startswith("cpu")
+        is_on_cpu = not devices.visible_gpus() or str(options.devices).lower().startswith("cpu")
         if options.plan != "auto" or not is_on_cpu or not devices.threads_are_open():
             return None
         self._memory, self._is_cut_short = Remembered(_Finding, identity_of(self._recipe)), is_cut_short
