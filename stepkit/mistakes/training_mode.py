@@ -49,9 +49,14 @@ class Modes:
                 TRAINING_MODE,
                 name,
                 f"{self._inventory.record.name} trains '{name}', but never runs {some_of(kinds, 1)} with "
-                f"training=True, so {effects}. Call the model with training=True in the step. To keep such a layer as "
-                "it is, set its trainable to False.",
+                f"training=True, so {effects}. {self._fix()} To keep such a layer as it is, set its trainable to False.",
             )
+
+    def _fix(self) -> str:
+        record = self._inventory.record
+        if record.is_compiled_model and type(record.step).train_step is keras.Model.train_step:
+            return "Give the model's call a training argument: without one, Keras's fit does not pass it."
+        return "Call the model with training=True in the step."
 
     def _never_in_training(self) -> dict[Key, keras.Layer]:
         """A layer that is listed twice goes by its longest path, which tells the most of what holds it."""

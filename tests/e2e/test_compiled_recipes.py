@@ -19,7 +19,7 @@ class Autoencoder(keras.Model):
         self.encoder = keras.Sequential([keras.Input([3]), keras.layers.Dropout(0.1), keras.layers.Dense(2)])
         self.decoder = keras.layers.Dense(3)
 
-    def call(self, x):
+    def call(self, x, training=None):
         return self.decoder(self.encoder(x))
 
 def make():

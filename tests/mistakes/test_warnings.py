@@ -234,3 +234,18 @@ def test_a_lambda_callback_may_bring_an_optimizer_in():
     with noting_mistakes() as found:
         stepkit.fit(model, points(8), batch_size=4, epochs=2, callbacks=[switch])
     assert names(found) == []
+
+
+def test_a_compiled_model_whose_call_takes_no_training_is_told_to_take_it(capsys):
+    class Dropping(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = keras.Sequential([keras.layers.Dropout(0.5), keras.layers.Dense(1)])
+
+        def call(self, x):
+            return self.inner(x)
+
+    model, x = Dropping(), tf.ones([4, 2]).numpy()
+    model.compile("sgd", "mse")
+    stepkit.fit(model, x, x[:, :1])
+    assert "Give the model's call a training argument" in " ".join("".join(capsys.readouterr()).split())

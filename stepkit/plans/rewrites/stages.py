@@ -15,6 +15,8 @@ from stepkit.step.state.inventory import replica_parts
 
 _SHAPED_BY_VALUES = ("Unique", "UniqueV2", "Where")
 
+_Needs = dict[tf.Operation, list[tf.Operation]]
+
 
 class Stage(NamedTuple):
     device: str | None  # None for the ops between the compiled stages.
@@ -23,11 +25,12 @@ class Stage(NamedTuple):
 
 def stages_of(function: Any, devices: list[str]) -> list[Stage]:
     """In an order in which they can run. Constants are in none, so that each stage can have its own."""
-    ops = ops_of(function.graph)
+    needs = _needs_with_partners(function.graph)
+    ops = _in_order(function.graph, needs)
     homes = dict(_homes(function, ops, set(map(device_name, devices))))
     depths = {op: 0 if homes[op] else -1 for op in ops}  # From the end: even if compiled, and odd if not.
     for op in reversed(ops):
-        for needed in filter(depths.__contains__, _needs(op)):
+        for needed in filter(depths.__contains__, needs[op]):
             gap = 0 if homes[needed] == homes[op] else 2 if homes[needed] and homes[op] else 1
             depths[needed] = max(depths[needed], depths[op] + gap)
     stages: dict[tuple[int, str], Stage] = {}
@@ -50,9 +53,23 @@ def is_collective(op: tf.Operation) -> bool:
 
 def ops_of(graph: Any) -> list[tf.Operation]:
     """Each after those that it needs, without the graph's arguments and constants."""
+    return _in_order(graph, {op: _needs(op) for op in graph.get_operations()})
+
+
+def _in_order(graph: Any, needs: _Needs) -> list[tf.Operation]:
     given = {each.op for each in graph.inputs}
-    ordered = graphlib.TopologicalSorter({op: _needs(op) for op in graph.get_operations()}).static_order()
-    return [op for op in ordered if op not in given and op.type != "Const"]
+    return [op for op in graphlib.TopologicalSorter(needs).static_order() if op not in given and op.type != "Const"]
+
+
+def _needs_with_partners(graph: Any) -> _Needs:
+    """A collective op also waits for what its partners on the other devices need, though no edge says so."""
+    needs = {op: _needs(op) for op in graph.get_operations()}
+    by_device: dict[str, list[tf.Operation]] = {}
+    for op in (each for each in needs if each.device and is_collective(each)):
+        by_device.setdefault(device_name(op.device), []).append(op)
+    for partners in zip(*by_device.values(), strict=False):
+        needs |= dict.fromkeys(partners, [each for op in partners for each in needs[op]])  # noqa: RUF024
+    return needs
 
 
 def _needs(op: tf.Operation) -> list[tf.Operation]:
