@@ -49,7 +49,8 @@ class Modes:
                 TRAINING_MODE,
                 name,
                 f"{self._inventory.record.name} trains '{name}', but never runs {some_of(kinds, 1)} with "
-                f"training=True, so {effects}. {self._fix()} To keep such a layer as it is, set its trainable to False.",
+                f"training=True, so {effects}. {self._fix()} "
+                "To keep such a layer as it is, set its trainable to False.",
             )
 
     def _fix(self) -> str:

@@ -30,12 +30,12 @@ class Courier:
             self._give_up(f"its process could not be started ({error})")
 
     def post(self, message: Message) -> None:
+        self._posted += 1  # First, or a process that has died meanwhile would seem to have finished.
         self._listen()
-        if self._sent == self._posted:
+        if self._sent == self._posted - 1:
             self._behind_since = time.monotonic()
         elif time.monotonic() - self._behind_since > self._patience:
             self._warn(f"it has not answered for {text.duration(self._patience)}")
-        self._posted += 1
         if not self._is_dismissed:
             try:
                 append(self._spool, message)
