@@ -27,7 +27,7 @@ from stepkit.step.randomness import Seeder
 from stepkit.step.state.averaging import averaged_weights
 from stepkit.step.state.inventory import Owner
 from stepkit.step.state.settings import Settings
-from stepkit.step.state.trainable_flags import read_flags, write_flags
+from stepkit.step.state.trainable_flags import write_flags
 
 PLANS: dict[str, type[Plan]] = {each.name: each for each in (EagerPlan, GraphPlan, XlaPlan, FusedPlan)}
 
@@ -149,13 +149,14 @@ class StepRunner:
     @contextmanager
     def open_to_change(self, purpose: str, epoch: int) -> Iterator[None]:
         """Around plain Python that may change what the graphs have frozen."""
-        before, flags = Settings(self.record.step), read_flags(self.record.step)
+        before = Settings(self.record.step)
         with IsolatedRng(self._seed, purpose, epoch):
             yield
         if (after := Settings(self.record.step)).differ_from(before):
             if purpose == "hooks" and self._is_saved and not self.stateful:
                 _warn_of_unsaved(after.reassigned_since(before))
-            changed = {path: now for path, now in read_flags(self.record.step).items() if flags.get(path, now) != now}
+            flags = before.trainable_flags
+            changed = {path: now for path, now in after.trainable_flags.items() if flags.get(path, now) != now}
             # A resume calls start_epoch again, but no hook.
             self.set_by_hooks |= {
                 path: changed[path] for path in changed if purpose == "hooks" or path in self.set_by_hooks

@@ -56,4 +56,4 @@ def _sum(first: Any, second: Any) -> Any:
 
 def widened(tensor: tf.Tensor) -> tf.Tensor:
     """In float32 at least, so that a sum or a norm of it does not overflow."""
-    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+    return tensor if tensor.dtype in (tf.float32, tf.float64) else tf.cast(tensor, tf.float32)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import tensorflow as tf
 
+from stepkit.compat.in_tensorflow.tf_variables import read_to_host
 from stepkit.data.buffers import new_buffer, shared
 from stepkit.step.state.inventory import Inventory, Key, per_replica_keys, replica_parts
 
@@ -37,9 +38,10 @@ class Staging:
         distinct = {id(part): part for each in parts.values() for part in each}
         changing = (each for key, each in parts.items() if id(inventory.variables[key]) not in inventory.frozen)
         staged = {id(part): part for each in changing for part in each if _is_large_on_host(part)}
-        with ThreadPoolExecutor(_COPIERS) as pool, tf.device("CPU:0"):
+        with ThreadPoolExecutor(_COPIERS) as pool:
             large = {name: pool.submit(self._copy, part) for name, part in staged.items()}
-            copies = {name: part.read_value() for name, part in distinct.items() if name not in large}
+            small = {name: part for name, part in distinct.items() if name not in large}
+            copies = dict(zip(small, read_to_host(small.values()), strict=True))
         copies.update((name, copy.result()) for name, copy in large.items())
         return {key: [copies[id(part)] for part in each] for key, each in parts.items()}
 

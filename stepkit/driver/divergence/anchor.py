@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.base.log import sending_messages_to
+from stepkit.compat.in_tensorflow.tf_variables import read_to_host
 from stepkit.driver.job import Job
 from stepkit.driver.progress import from_saved
 from stepkit.driver.saving.python_state import read_states, write_states
@@ -83,7 +84,7 @@ class Anchor:
             with tf.device("CPU:0"):
                 return tf.zeros(variable.shape, variable.dtype)
         if size is not None and key in self._made_anew and _size(self._made_anew[key]) == size:
-            return read_to_host(self._made_anew[key])
+            return read_to_host([self._made_anew[key]])[0]
         raise CannotReplay(
             f"no checkpoint holds {key} as it was before, and the step has more than the {HELD_BYTES >> 20} MiB of "
             "state that is kept in memory; give it a run_dir, and set save_every"
@@ -93,15 +94,6 @@ class Anchor:
     def _made_anew(self) -> dict[Key, tf.Variable]:
         job, settings = self._job, from_saved(BuildSettings, self._startup_state)
         return Inventory(build_step(job.parts.make_step, job.strategy, settings, self._runner.training.name)).variables
-
-
-def read_to_host(variable: tf.Variable) -> tf.Tensor:
-    """On a CPU, it is copied only once the variable is written to."""
-    value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)  # Quicker than `read_value`.
-    if "CPU" in variable.device:
-        return value
-    with tf.device("CPU:0"):
-        return tf.identity(value)
 
 
 def _split(inventory: Inventory, budget: int) -> tuple[list[tf.Variable], dict[Key, tf.Variable]]:

@@ -11,7 +11,7 @@ from stepkit.driver.divergence.flaws import Flaw, Flaws
 from stepkit.driver.divergence.inputs import Culprit, culprit_in
 from stepkit.driver.divergence.replay import Moment
 from stepkit.driver.step_runner import StepRunner
-from stepkit.optimize.monitoring.observing import value_of
+from stepkit.optimize.monitoring.observing import values_of
 from stepkit.plans.xla.understudy import Understudy
 from stepkit.report import text
 
@@ -91,4 +91,4 @@ def _of_update(flaw: Flaw) -> str:
 
 
 def _largest(variable: tf.Variable) -> float:
-    return float(tf.reduce_max(tf.abs(value_of(variable))))
+    return float(tf.reduce_max(tf.abs(values_of([variable])[0])))

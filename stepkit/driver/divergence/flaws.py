@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from stepkit.optimize.monitoring.observing import Applied, Scratch, name_of, names_of_variables, value_of
+from stepkit.optimize.monitoring.observing import Applied, Scratch, name_of, names_of_variables, values_of
 from stepkit.step.state.inventory import Inventory
 
 
@@ -27,10 +27,10 @@ class Flaws:
     @contextmanager
     def noting(self, applied: Applied) -> Iterator[None]:
         """An `Observer`."""
-        was_finite = ~_are_flawed(list(map(value_of, applied.variables)))  # A mask may hold -inf from the start.
+        was_finite = ~_are_flawed(values_of(applied.variables))  # A mask may hold -inf from the start.
         yield
         in_gradients = _are_flawed(applied.gradients) & (applied.is_taken | self._counts_skipped)
-        in_weights = _are_flawed(list(map(value_of, applied.variables))) & was_finite
+        in_weights = _are_flawed(values_of(applied.variables)) & was_finite
         key = (name_of(applied.optimizer, self._inventory), tuple(map(id, applied.variables)))
         if key not in self._firsts:
             self._firsts[key] = Scratch([2, len(applied.variables)], tf.float32)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepkit.compat.in_tensorflow.tf_shuffles import with_shuffles_rewound
+from stepkit.compat.in_tensorflow.tf_variables import read_to_host
 from stepkit.data import resuming
 from stepkit.data.batches import on_host
 from stepkit.data.sharing import SharedGenerators
 from stepkit.data.sources import opening
 from stepkit.data.sources.arrays import ArraysPass
 from stepkit.data.stream import Stream
-from stepkit.driver.divergence.anchor import Anchor, CannotReplay, read_to_host
+from stepkit.driver.divergence.anchor import Anchor, CannotReplay
 from stepkit.driver.job import Job
 from stepkit.driver.saving.data_state import DATA
 from stepkit.driver.saving.python_state import read_states, write_states

@@ -11,7 +11,7 @@ import tensorflow as tf
 from stepkit.base.epoch import Values
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_keras.nested_optimizers import updating_optimizers, with_inner_optimizers
-from stepkit.optimize.monitoring.observing import Applied, Scratch, name_of, names_of_variables, value_of
+from stepkit.optimize.monitoring.observing import Applied, Scratch, name_of, names_of_variables, values_of
 from stepkit.step.state.inventory import Inventory, backing
 
 _MEANS = ("grad_norm", "update_ratio")
@@ -43,9 +43,9 @@ class Gauges:
     @contextmanager
     def measuring(self, applied: Applied) -> Iterator[None]:
         """An `Observer`."""
-        before = list(map(value_of, applied.variables))
+        before = values_of(applied.variables)
         yield
-        after = list(map(value_of, applied.variables))
+        after = values_of(applied.variables)
         change = _norm(new - old for new, old in zip(after, before, strict=True))
         accumulates = any(each.gradient_accumulation_steps for each in updating_optimizers(applied.optimizer))
         has_updated = applied.is_taken & (tf.not_equal(change, 0) if accumulates else True)
@@ -60,17 +60,17 @@ class Gauges:
         for name, variables in self._trained().items():
             means = zip(_MEANS, self._gauges[name].means().tolist(), strict=True) if name in self._gauges else ()
             values |= {f"{name}_{what}": mean for what, mean in means if not math.isnan(mean)}
-            values[f"{name}_weight_norm"] = float(_norm(map(value_of, variables)))
+            values[f"{name}_weight_norm"] = float(_norm(values_of(variables)))
         return values
 
     def tensors(self) -> Iterator[tuple[str, tf.Tensor]]:
         """Each trained variable, and its latest gradient."""
         names = names_of_variables(self._inventory)
         trained = {id(each): each for variables in self._trained().values() for each in variables if id(each) in names}
-        for identity, variable in trained.items():
-            yield f"weights/{names[identity]}", value_of(variable)
-            if identity in self._gradients:
-                yield f"gradients/{names[identity]}", self._gradients[identity][1].variable.read_value()
+        shown = {f"weights/{names[identity]}": each for identity, each in trained.items()}
+        kept = {identity: each for identity, (_, each) in self._gradients.items() if identity in trained}
+        shown |= {f"gradients/{names[identity]}": each.variable for identity, each in kept.items()}
+        return zip(shown, values_of(shown.values()), strict=True)
 
     def reset(self) -> None:
         for gauge in self._gauges.values():

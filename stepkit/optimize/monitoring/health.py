@@ -1,9 +1,11 @@
 """Finds weights that training has turned non-finite, and optimizers that no longer update."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
+from stepkit.compat.in_tensorflow.tf_variables import read_all
 from stepkit.optimize.loss_scale import SKIP_LIMIT, scaling_of
 from stepkit.step.state.inventory import Inventory, Key
 
@@ -15,9 +17,8 @@ class Health:
 
     def admit_new(self) -> None:
         """Call it before new variables are trained. One that begins as inf or NaN is meant to, like a mask."""
-        for key, variable in self._weights().items():
-            if key not in self._began_finite:
-                self._began_finite[key] = _is_finite(variable)
+        new = {key: each for key, each in self._weights().items() if key not in self._began_finite}
+        self._began_finite |= zip(new, _are_finite(new.values()), strict=True)
 
     def first_bad(self) -> Key | None:
         return first_not_finite(self.weights())
@@ -42,15 +43,13 @@ class Health:
 
 
 def first_not_finite(variables: dict[Key, tf.Variable]) -> Key | None:
-    sums = [_sum(each) for each in variables.values()]  # All are under way before the first is waited for.
-    suspects = (key for key, total in zip(variables, sums, strict=True) if not math.isfinite(total.numpy()))
-    return next((key for key in suspects if not _is_finite(variables[key])), None)
+    verdicts = zip(variables, _are_finite(variables.values()), strict=True)
+    return next((key for key, is_finite in verdicts if not is_finite), None)
 
 
-def _sum(variable: tf.Variable) -> tf.Tensor:
-    """Of squares, in one op with no temporary. If it is finite that settles it; an overflow needs a closer look."""
-    return tf.raw_ops.L2Loss(t=variable.read_value())
-
-
-def _is_finite(variable: tf.Variable) -> bool:
-    return math.isfinite(_sum(variable).numpy()) or bool(tf.reduce_all(tf.math.is_finite(variable)))
+def _are_finite(variables: Iterable[tf.Variable]) -> Iterator[bool]:
+    """A finite sum of squares settles it, in one op with no temporary. An overflow needs a closer look."""
+    values = read_all(variables)
+    sums = [tf.raw_ops.L2Loss(t=each) for each in values]  # All are under way before the first is waited for.
+    for value, total in zip(values, sums, strict=True):
+        yield math.isfinite(total.numpy()) or bool(tf.reduce_all(tf.math.is_finite(value)))

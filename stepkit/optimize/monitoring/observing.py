@@ -1,6 +1,6 @@
 """Lets something look at each update of a step, whoever calls the optimizer. It assigns nothing of the step's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from stepkit.compat.in_keras import keras_internals
 from stepkit.compat.in_tensorflow.tf_runtime import unmirrored_variable
+from stepkit.compat.in_tensorflow.tf_variables import read_all
 from stepkit.optimize.gradients import Gradients, widened
 from stepkit.optimize.loss_scale import scales_by_itself
 from stepkit.step.state.inventory import Inventory, backing, replica_parts
@@ -58,8 +59,9 @@ def showing(
     return observer(Applied(optimizer, [variable for variable, _ in pairs], dense, is_taken))
 
 
-def value_of(variable: tf.Variable) -> tf.Tensor:
-    return widened(replica_parts(variable)[0].read_value())
+def values_of(variables: Iterable[tf.Variable]) -> list[tf.Tensor]:
+    """On the first replica."""
+    return list(map(widened, read_all(replica_parts(each)[0] for each in variables)))
 
 
 def name_of(optimizer: keras.Optimizer, inventory: Inventory) -> str:

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from stepkit.compat.in_keras import keras_internals
+from stepkit.compat.in_tensorflow.tf_variables import read_all
 from stepkit.step.record import StepRecord
 from stepkit.step.state.lookup_tables import snapshot_of_tables, table_in
 from stepkit.step.state.walk import VARIABLE_TYPES, walk
@@ -163,10 +164,10 @@ def snapshot(inventory: Inventory) -> Callable[[], None]:
 def snapshot_of(
     variables: Iterable[tf.Variable],
     tables: Iterable[Any] = (),
-    read: Callable[[tf.Variable], tf.Tensor] = lambda part: part.read_value(),
+    read: Callable[[Iterable[tf.Variable]], list[tf.Tensor]] = read_all,
 ) -> Callable[[], None]:
     parts = {id(part): part for variable in variables for part in replica_parts(variable)}
-    held, undo_tables = [(part, read(part)) for part in parts.values()], snapshot_of_tables(tables)
+    held, undo_tables = list(zip(parts.values(), read(parts.values()), strict=True)), snapshot_of_tables(tables)
 
     def undo() -> None:
         undo_tables()

@@ -7,7 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from stepkit.step.state.trainable_flags import flag_holders
 from stepkit.step.state.walk import PLAIN_TYPES, Path, is_container, walk
+
+_SCALAR_TYPES = (*PLAIN_TYPES, np.generic)
 
 
 class Settings:
@@ -20,6 +23,7 @@ class Settings:
             (path, id(value) if isinstance(value, np.ndarray) and value.nbytes > most_bytes else _summary(value))
             for path, value in self._found
         ]
+        self.trainable_flags = {path: each.trainable for path, each in flag_holders(self._found).items()}
 
     def differ_from(self, other: "Settings") -> bool:
         return self._summary != other._summary
@@ -33,7 +37,7 @@ class Settings:
     def reassigned_since(self, before: "Settings") -> dict[Path, Any]:
         """The numbers, texts and flags that were there before, and have another value now."""
         earlier = dict(before._summary)
-        plain = ((path, value) for path, value in self._found if isinstance(value, (*PLAIN_TYPES, np.generic)))
+        plain = ((path, value) for path, value in self._found if isinstance(value, _SCALAR_TYPES))
         return {path: value for path, value in plain if earlier.get(path, _summary(value)) != _summary(value)}
 
     def plain_values(self) -> dict[str, str]:
@@ -41,12 +45,12 @@ class Settings:
         return {
             ".".join(path): str(_summary(value))
             for path, value in self._found
-            if isinstance(value, (*PLAIN_TYPES, np.generic, np.ndarray))
+            if isinstance(value, (*_SCALAR_TYPES, np.ndarray))
         }
 
 
 def _summary(value: Any) -> Any:
-    if isinstance(value, (*PLAIN_TYPES, np.generic)):
+    if isinstance(value, _SCALAR_TYPES):
         return repr(value)  # Tells 1 from 1.0, and equals itself for NaN.
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, zlib.crc32(value.tobytes())

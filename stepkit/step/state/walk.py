@@ -6,8 +6,8 @@ import re
 import sys
 import sysconfig
 import types
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -48,30 +48,29 @@ def walk(root: Any, enters: Callable[[Any], bool] = lambda _: True) -> Iterator[
             seen[id(value)] = value
             yield path, value
             if value is root or enters(value):
-                stack.extend(((*path, name), child) for name, child in reversed(list(_children(value))))
+                stack += reversed([((*path, name), child) for name, child in _opener_of(value.__class__)(value)])
 
 
 def is_container(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple | deque | set | frozenset)
+    return _opener_of(value.__class__) in (_mapping_children, _set_children, _sequence_children)
 
 
-def _children(value: Any) -> Children:
-    if isinstance(value, (*VARIABLE_TYPES, Kept)):
-        return ()
-    if isinstance(value, Mapping):
-        return ((_key_name(key, index), item) for index, (key, item) in enumerate(value.items()))
-    if is_container(value):
-        items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
-        return ((str(index), item) for index, item in enumerate(items))
-    if isinstance(value, keras.Layer):
-        return _layer_children(value)
-    if isinstance(value, keras.Optimizer):
-        return _optimizer_children(value)
-    if isinstance(value, keras.Metric):
-        return [*_by_own_name(value.variables), *_attributes(value)]
-    if isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
-        return [("state", value.state)]
-    return _attributes(value) if isinstance(value, _OPEN_TYPES) or is_users(value.__class__) else ()
+@functools.cache
+def _opener_of(cls: type) -> Callable[[Any], Children]:
+    """By class, since a step with hooks is walked twice an epoch."""
+    openers: dict[Any, Callable[[Any], Children]] = {
+        (*VARIABLE_TYPES, Kept): _no_children,
+        Mapping: _mapping_children,
+        (set, frozenset): _set_children,
+        (list, tuple, deque): _sequence_children,
+        keras.Layer: _layer_children,
+        keras.Optimizer: _optimizer_children,
+        keras.Metric: lambda metric: [*_by_own_name(metric.variables), *_attributes(metric)],
+        (keras.random.SeedGenerator, tf.random.Generator): lambda generator: [("state", generator.state)],
+        _OPEN_TYPES: _attributes,
+    }
+    otherwise = _attributes if is_users(cls) else _no_children
+    return next((opener for kinds, opener in openers.items() if issubclass(cls, kinds)), otherwise)
 
 
 @functools.cache
@@ -85,14 +84,27 @@ def is_users(cls: type) -> bool:
     return file is not None and not file.startswith(sysconfig.get_path("stdlib"))
 
 
-def _key_name(key: Any, index: int) -> str:
-    return str(key if isinstance(key, (*PLAIN_TYPES, tuple)) else index)
+def _no_children(_: Any) -> Children:
+    return ()
 
 
-def _attributes(value: Any) -> Children:
+def _mapping_children(mapping: Mapping[Any, Any]) -> Children:
+    items = enumerate(mapping.items())
+    return ((str(key if isinstance(key, (*PLAIN_TYPES, tuple)) else index), item) for index, (key, item) in items)
+
+
+def _set_children(items: Iterable[Any]) -> Children:
+    return _sequence_children(sorted(items, key=str))
+
+
+def _sequence_children(items: Iterable[Any]) -> Children:
+    return ((str(index), item) for index, item in enumerate(items))
+
+
+def _attributes(value: Any, but: Container[str] = ()) -> Children:
     slots = ((name, getattr(value, name, None)) for name in _slot_names(value.__class__))
     attributes = (*getattr(value, "__dict__", {}).items(), *slots)
-    return ((name, item) for name, item in attributes if not keras_internals.is_tracking_attribute(name))
+    return [each for each in attributes if not (each[0] in but or keras_internals.is_tracking_attribute(each[0]))]
 
 
 @functools.cache
@@ -108,8 +120,7 @@ def _layer_children(layer: Any) -> Children:
     if keras_internals.is_layer_graph(layer):
         # A layer's own name depends on how many layers the process made before it.
         yield from _numbered((type(each).__name__.lower(), each) for each in layer.layers)
-    bookkeeping = keras_internals.bookkeeping_attributes()
-    yield from ((name, item) for name, item in _attributes(layer) if name not in bookkeeping)
+    yield from _attributes(layer, but=keras_internals.bookkeeping_attributes())
     yield "trainable", layer.trainable
 
 
@@ -129,7 +140,7 @@ def _by_own_name(variables: Iterable[Any]) -> Children:
 
 
 def _numbered(children: Children) -> Children:
-    counts: Counter[str] = Counter()
+    counts: dict[str, int] = defaultdict(int)
     for name, child in children:
         yield f"{name}:{counts[name]}" if counts[name] else name, child
         counts[name] += 1
