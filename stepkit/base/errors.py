@@ -9,6 +9,7 @@ from stepkit.base.urls import without_secrets
 
 _LONGEST_VALUE = 100
 _LONGEST_WORD = 300  # Leaves a path whole.
+_LONGEST_CLAUSE = 200
 _LONGEST_MESSAGE = 2000
 
 
@@ -115,3 +116,13 @@ def kind_of(value: object) -> str:
         return "None"
     name = type(value).__name__
     return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
+
+
+def first_line(error: Exception) -> str:
+    """Of its message, as a clause."""
+    return str(error).strip().partition("\n")[0][:_LONGEST_CLAUSE].rstrip(".")
+
+
+def in_brief(error: Exception) -> str:
+    """As it reads after 'raises'."""
+    return type(error).__name__ + (f" ({words})" if (words := first_line(error)) else "")

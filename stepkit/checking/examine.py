@@ -31,6 +31,7 @@ _DATA = {"data": "training data", "eval_data": "evaluation data"}
 class Examination:
     findings: list[Finding] = field(default_factory=list)
     done: set[str] = field(default_factory=set)  # The checks that have run to their end.
+    idle: dict[str, str] = field(default_factory=dict)  # Why a check has nothing to look at, or could not tell.
     doing: str = "training a few steps"
     refusal: str | None = None  # The recipe could not be made from what it was given.
     unbroken: resume.Ending | None = None
@@ -70,7 +71,9 @@ def examine(setting: Setting, scratch: Path) -> Iterator[Examination]:
         subject = _subject(setting.recipe())
         found.fingerprints = _fingerprints(subject)
         found.findings += retracing.in_the_data(subject.data)
-        if subject.eval_data is not None:
+        if subject.eval_data is None:
+            found.idle["evaluation"] = "The recipe has no eval_data."
+        else:
             run = found.unbroken.folder if found.unbroken else None
             found.findings += evaluation.seen_examples(subject.data, subject.eval_data, run)
         yield found.now("looking at the step on one device")
@@ -79,8 +82,9 @@ def examine(setting: Setting, scratch: Path) -> Iterator[Examination]:
         found.done.add("runs")
         if found.unbroken is None and not found.has_fault("finite"):
             found.findings.append(fault("finite", "Training diverged in its first steps. Lower the learning rate."))
-        # Each of these would differ on any replicas.
-        if not (found.has_fault("finite") or found.has_fault("frozen") or found.mistaken(BROADCAST)):
+        if found.has_fault("finite") or found.has_fault("frozen") or found.mistaken(BROADCAST):
+            found.idle["replicas"] = "Another fault would make any two replicas differ. Mend that, and check again."
+        else:
             yield found.now("comparing one replica with two")
             _on_two_replicas(found, subject, sorted({epochs[0], epochs[-1]}))
     yield found

@@ -43,6 +43,8 @@ class CheckReport(Printed):
 
 
 def _messages(result: dict[str, Any]) -> Iterator[str]:
+    if "reason" in result:
+        yield result["reason"]
     for finding in result["findings"]:
         is_lesser = finding["severity"] != result["status"]
         yield ("Warning: " if is_lesser else "") + text.printable(finding["message"])

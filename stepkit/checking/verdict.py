@@ -14,6 +14,8 @@ from stepkit.children.child import Child, ChildFailed, Report
 from stepkit.children.setting import Setting
 from stepkit.distribute import devices
 
+_CUT_SHORT = "Another fault keeps this check from running. Mend that, and check again."
+
 
 def run_checks(setting: Setting, tell: Callable[[str], None]) -> list[dict[str, Any]]:
     """One after the other, since two readers of one data set may not fit in memory, or would share a cache file."""
@@ -38,6 +40,8 @@ def results_of(found: Examination) -> list[dict[str, Any]]:
         status = own[0].severity if own else "ok" if name in found.done else "skipped"
         listed = [{"severity": each.severity, "message": each.message} for each in own]
         results.append({"name": name, "title": title, "status": status, "findings": listed})
+        if status == "skipped":
+            results[-1]["reason"] = found.idle.get(name, _CUT_SHORT)
     return results
 
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, first_line
 from stepkit.compat.in_tensorflow import tf_copies
 from stepkit.step.state.walk import walk
 
@@ -75,7 +75,7 @@ def _model(name: str, pickled: bytes, custom_objects: dict[str, Any]) -> keras.M
     except (TypeError, ValueError) as error:
         raise Unreachable(
             f"The recipe uses the ready-made model '{name}', which Keras cannot rebuild in a child process. Make it "
-            f"inside the recipe's step, or give it a get_config. Keras says: {str(error).splitlines()[0][:300]}"
+            f"inside the recipe's step, or give it a get_config. Keras says: {first_line(error)}."
         ) from error
 
 

@@ -16,12 +16,6 @@ class CannotJump(Exception):
     """The data has to be replayed. The message is the reason, as a clause."""
 
 
-def in_brief(error: Exception) -> str:
-    """For such a clause."""
-    words = str(error).partition("\n")[0].rstrip(".")
-    return type(error).__name__ + (f" ({words})" if words else "")
-
-
 @dataclass(frozen=True)
 class Reading:
     """How a stream reads its source."""

@@ -4,6 +4,7 @@ import random
 import re
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -13,7 +14,7 @@ from steps import mlp
 from stepkit import StepkitError
 from stepkit.compat import patches
 from stepkit.compat.in_keras import keras_internals
-from stepkit.compat.in_tensorflow import tf_data, tf_graphs, tf_runtime
+from stepkit.compat.in_tensorflow import tf_data, tf_graphs, tf_runtime, tf_variables
 
 
 def test_no_other_module_imports_private_names():
@@ -42,6 +43,22 @@ def test_functions_and_the_runtime():
     assert [tf_graphs.is_xla_compiled(tf.function(abs, jit_compile=each)) for each in (True, None)] == [True, False]
     assert tf_runtime.runtime_has_started()
     assert [tf_graphs.is_stateful(each) for each in ("PrintV2", "Add", "a_function")] == [True, False, False]
+
+
+def test_variables_read_at_once_keep_their_order_their_device_and_their_values(caplog):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        mirrored = tf.Variable(4.0)
+    table = tf.Variable([[1.0], [2.0]])
+    table.scatter_add(tf.IndexedSlices([[1.0]], [0]))  # From now on, TensorFlow writes to it in place.
+    variables = [table, mirrored.values[1], tf.Variable(b"a"), mirrored, tf.Variable(3, dtype=tf.int64), table]
+    values = tf_variables.read_all(iter(variables))
+    table.scatter_add(tf.IndexedSlices([[1.0]], [0]))
+    mirrored.assign_add(1)
+    variables[4].assign_add(1)
+    assert [np.asarray(each).tolist() for each in values] == [[[2], [2]], 4, b"a", 4, 3, [[2], [2]]]
+    assert values[1].device.endswith("CPU:1") and not caplog.records
+    assert tf.function(lambda: tf_variables.read_all([table]))()[0].numpy().tolist() == [[3], [2]]
+    assert tf_variables.read_all([]) == []
 
 
 def test_ops_and_traces_are_watched_and_inputs_replaced():

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from checking import checked, findings_in
 from processes import RECIPES, Command, run
+from rich.console import Console
 
 from stepkit.base.recipe_files import import_recipe
 from stepkit.checking.checks.gpu import gpu_risks
 from stepkit.checking.findings import CHECKS
 from stepkit.checking.probe import Subject, probing
+from stepkit.checking.report import CheckReport
 from stepkit.checking.survey import Survey
 
 # The check, the severity, and words of the message. Nothing else may be found.
@@ -82,6 +84,22 @@ def test_a_sound_twin_passes(case):
     results = checked(recipe_file(case))
     assert findings_in(results) == []
     assert {each["name"] for each in results if each["status"] != "ok"} <= {"evaluation"}
+
+
+@pytest.mark.parametrize(
+    ("case", "check", "reason"),
+    [
+        ("plain", "evaluation", "no eval_data"),
+        ("coin", "replicas", "any two replicas differ"),
+        ("numpy in the graph", "gpu", "keeps this check from running"),
+    ],
+)
+def test_a_skipped_check_says_why(case, check, reason, capsys):
+    results = checked(recipe_file(case))
+    reasons = {each["name"]: each["reason"] for each in results if "reason" in each}
+    assert list(reasons) == [each["name"] for each in results if each["status"] == "skipped"]
+    CheckReport(checks=results).print_to(Console(width=200))
+    assert reason in reasons[check] and f"{CHECKS[check]}\n           {reasons[check]}\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("case", ["never in training", "idle optimizer"])

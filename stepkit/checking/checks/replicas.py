@@ -96,13 +96,13 @@ def _causes(found: dict[Quantity, Mismatch], with_halves_alike: set[Quantity]) -
     others = {each for each, factor in gradients.items() if factor is None}
     if scaled := sorted(each.name for each in others & with_halves_alike):
         yield (
-            f"On two replicas {some_of(scaled)} gets another gradient, even from two equal shares. Either a term of "
+            f"On two replicas the gradient of {some_of(scaled)} differs, even from two equal shares. Either a term of "
             "its loss is not scaled by the number of replicas (for a weight penalty, use "
             "tf.nn.scale_regularization_loss), or it couples examples and needs stepkit.gather(x)."
         )
     if coupled := sorted(each.name for each in others - with_halves_alike):
         yield (
-            f"On two replicas {some_of(coupled)} gets another gradient, since its loss couples the examples of a "
+            f"On two replicas the gradient of {some_of(coupled)} differs, since its loss couples the examples of a "
             "batch, and each replica sees only its share. Take contrastive terms and batch statistics over "
             "stepkit.gather(x), and give a masked loss as stepkit.Weighted(values, mask)."
         )

@@ -17,7 +17,7 @@ from stepkit.cli import exits
 from stepkit.cli.parsing import Switch, parse_all
 from stepkit.report import text
 from stepkit.report.comparing.comparison import Comparison, compare
-from stepkit.report.comparing.finding import Found, find_runs, require_a_run_or_a_sweep
+from stepkit.report.comparing.finding import Found, find_runs
 from stepkit.report.comparing.terminal import one_run, several_runs
 from stepkit.report.overview import what_differs
 from stepkit.store.places.place import place_of
@@ -47,9 +47,7 @@ def main(arguments: Sequence[str]) -> int:
         raise StepkitError("Name the folder of a run, or several: stepkit show RUN...")
     for each in asked.runs:
         check_path_length("RUN", each)
-    if len(asked.runs) == 1:
-        require_a_run_or_a_sweep(place_of(asked.runs[0]))
-    found = find_runs(map(place_of, asked.runs))
+    found = find_runs(list(map(place_of, asked.runs)), opens_a_lone_folder=False)
     if found.runs:
         comparison = compare(found.runs, asked.sort, reverse=asked.reverse)
         if asked.html is not None:

@@ -4,10 +4,11 @@ import copy
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
+from stepkit.base.errors import in_brief
 from stepkit.base.events import is_stateful
 from stepkit.compat.global_rng import IsolatedRng
 from stepkit.data.batches import fingerprint, on_host
-from stepkit.data.passes import CannotJump, Mark, Reading, in_brief
+from stepkit.data.passes import CannotJump, Mark, Reading
 from stepkit.data.sources.generators import Generators, States, changes, packed, unpacked
 from stepkit.data.sources.loaders import batches_by_index
 from stepkit.data.sources.python_sources import is_indexed, length_of, notify, obstacle

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.base.epoch import Values
+from stepkit.base.errors import some_of
 from stepkit.driver.divergence.flaws import Flaw, Flaws
 from stepkit.driver.divergence.inputs import Culprit, culprit_in
 from stepkit.driver.divergence.replay import Moment
@@ -83,8 +84,7 @@ def _of_input(culprit: Culprit, moment: Moment) -> str:
 
 
 def _of_update(flaw: Flaw) -> str:
-    rest = len(flaw.variables) - _MOST_NAMES
-    names = ", ".join(flaw.variables[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+    names = some_of(flaw.variables, _MOST_NAMES)
     if flaw.is_in_gradient:
         return f"the gradient that '{flaw.optimizer}' gets is not finite for {names}"
     return f"the gradients are finite, but the update by '{flaw.optimizer}' is not, for {names}"

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from stepkit.base.errors import Diverged, StepkitError
+from stepkit.base.errors import Diverged, StepkitError, in_brief
 from stepkit.base.log import sending_messages_to
-from stepkit.data.passes import in_brief
 from stepkit.driver.divergence.anchor import Anchor, CannotReplay
 from stepkit.driver.divergence.replay import STRAYS, Replay
 from stepkit.driver.divergence.searches import Finding, in_skipped_updates, in_weights

@@ -69,7 +69,7 @@ def refuse_changes(before: dict[str, Any], now: dict[str, Any], run_dir: Place, 
     if not allowed and (changed := _defining_changes(before, now)):
         raise StepkitError(
             f"{run_dir} was started with another config: {'; '.join(changed)}. Pass --allow-changes to continue "
-            "it so, --fresh to start over, or another --run-dir."
+            "it so, --fresh to start over, or another --run-dir. A new run can take its weights with --init-from."
         )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from stepkit.base.errors import in_brief
 from stepkit.base.log import logger
 from stepkit.data import resuming
-from stepkit.data.passes import CannotJump, in_brief
+from stepkit.data.passes import CannotJump
 from stepkit.data.stream import Position, Stream
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, first_line
 from stepkit.base.log import logger
 from stepkit.data.specs import blank_batch
 from stepkit.data.stream import Stream
@@ -58,7 +58,8 @@ def find_source(drawer: Drawer, inputs: Inputs | None, method: str | None, clean
         samples_vary = from_samples is not None and samples_draw and not from_samples.is_collapsed
         if (source.draws and not (source.is_collapsed and samples_vary)) or method == "predict":
             return source
-    failure = f"{record.name}.predict fails on a batch of zeros ({_first_line(failures[0])})" if failures else None
+    cause = failures and f"{type(failures[0]).__name__}: {first_line(failures[0])}"
+    failure = f"{record.name}.predict fails on a batch of zeros ({cause})" if cause else None
     if from_samples is not None:
         if failure:
             logger.info(f"{failure}, so samples() draws.")
@@ -133,10 +134,6 @@ def _from_blanks(drawer: Drawer, failures: list[Exception]) -> Source | None:
         except Exception as error:  # It may need true data. If that is not the cause, it raises there again.
             failures.append(error)
     return None
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
 
 
 def _with_rows(leaf: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,11 +28,13 @@ class Found:
     errors: list[StepkitError] = field(default_factory=list)  # One for each run that cannot be read.
 
 
-def find_runs(named: Iterable[Place]) -> Found:
-    """Raises if a name leads nowhere, or if there is no run at all."""
+def find_runs(named: Sequence[Place], *, opens_a_lone_folder: bool = True) -> Found:
+    """Raises if a name leads nowhere, or if there is no run at all. A sweep's folder is always opened."""
     found, places = Found(), list[Place]()
     for place in (match for each in named for match in _matches(each)):
         inside = list(_runs_in(place, _DEPTH))
+        if not opens_a_lone_folder and [place] == named:
+            _require_a_run_or_a_sweep(place, inside)
         places += inside if inside == [place] else [each for each in inside if each not in places]
         found.others += [] if inside else [place]
     if not places:
@@ -46,9 +48,8 @@ def find_runs(named: Iterable[Place]) -> Found:
     return found
 
 
-def require_a_run_or_a_sweep(place: Place) -> None:
-    """For a name that stands alone. A script may rely on the exit code to tell whether it is a run."""
-    runs = list(_runs_in(place, _DEPTH))
+def _require_a_run_or_a_sweep(place: Place, runs: list[Place]) -> None:
+    """A script may rely on the exit code to tell whether a name is that of a run."""
     if runs and runs != [place] and not (place / SWEEP_FILE).exists():
         inside = some_of(runs, 10)
         raise StepkitError(f"{place} is not a stepkit run. These inside it are: {inside}. To see all, give {place}/*")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepkit.base.errors import StepkitError
+from stepkit.base.errors import StepkitError, first_line
 from stepkit.base.log import logger
 from stepkit.base.recipe import Recipe
 from stepkit.children.child import ChildFailed
@@ -97,7 +97,7 @@ class ThreadChoice:
             )
         except (ChildFailed, StepkitError, OSError) as error:
             # If the fault is the recipe's, the run meets it again and tells its line.
-            self._how = f"others cannot be tried: {_in_one_line(error)}"
+            self._how = f"others cannot be tried: {first_line(error)}"
             self._memory = None
             return
         if self._is_cut_short():
@@ -105,7 +105,3 @@ class ThreadChoice:
             return
         self._found, self._how = _Finding(*found), "by trial" if found.threads else None
         self._memory.write(self._found)
-
-
-def _in_one_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200].rstrip(".")
