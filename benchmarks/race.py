@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -23,12 +24,14 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from profiles import print_profiles, profile_laps
 from racers.workloads import WORKLOADS, Workload
 from verdicts import print_hardware, verdict
 
 from stepkit.children.child import Child, ChildFailed, Report
 
-QUALIFYING_ROUNDS = 3
+QUALIFYING_ROUNDS, PROFILED_ROUNDS = 3, 5
+PROFILED = ("stepkit", "by hand, best", "fit, best")
 LARGE = ("dcgan", "resnet", "gpt")
 _THREADS = (0, 1)  # The library's default, and one.
 # TensorFlow turns oneDNN on by itself only on some processors.
@@ -88,13 +91,13 @@ def run_laps(report: Report, library: str, workload: Workload, setting: dict[str
     importlib.import_module(f"racers.in_{library}").run(workload, lap, **setting)
 
 
-def enter(library: str, workload: Workload, setting: dict[str, Any]) -> Child:
+def enter(library: str, workload: Workload, setting: dict[str, Any], work: Callable[..., None] = run_laps) -> Child:
     """TensorFlow reads its choice of oneDNN as it is imported, so such a child starts from scratch."""
     arguments = {name: value for name, value in setting.items() if name != "onednn"}
     if "onednn" not in setting:
-        return Child(run_laps, library, workload, arguments)
+        return Child(work, library, workload, arguments)
     with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS=str(int(setting["onednn"]))):
-        return Child(run_laps, library, workload, arguments, from_scratch=True)
+        return Child(work, library, workload, arguments, from_scratch=True)
 
 
 def is_worth_trying(workload: Workload, setting: dict[str, Any]) -> bool:
@@ -138,7 +141,9 @@ def beats(entrant: Entrant, best: Entrant) -> bool:
     return statistics.median(ratios) > 1
 
 
-def race(workload: Workload, rounds: int, peers: dict[str, Peer], targets: dict[str, dict[str, float]]) -> list[bool]:
+def race(
+    workload: Workload, rounds: int, peers: dict[str, Peer], targets: dict[str, dict[str, float]], *, profiled: bool
+) -> list[bool]:
     with ExitStack() as stack:
         finalists = {name: best for name, peer in peers.items() if (best := best_of(name, peer, workload, stack))}
         # In a new order each round, since a turn is affected by the one before it.
@@ -156,7 +161,22 @@ def race(workload: Workload, rounds: int, peers: dict[str, Peer], targets: dict[
         figure = f"{peer:<14}{speed:>9,.1f} steps/s  stepkit is {ratio:.2f} times that"
         figure += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})  {each.setting or ''}"
         met += judged(figure, ratio, targets.get(peer, {}).get(workload.name))
+    if profiled:
+        profile(workload, {name: (peers[name][0], finalists[name].setting) for name in PROFILED if name in peers})
     return met
+
+
+def profile(workload: Workload, racers: dict[str, tuple[str, dict[str, Any]]]) -> None:
+    """In new processes, since the profiler slows a step."""
+    with ExitStack() as stack:
+        children = {
+            name: stack.enter_context(closing(enter(library, workload, setting, profile_laps)))
+            for name, (library, setting) in racers.items()
+        }
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Child.turn, children.values()))  # They compile.
+        laps = [{name: child.turn() for name, child in children.items()} for _ in range(PROFILED_ROUNDS)]
+    print_profiles({name: [lap[name] for lap in laps] for name in children})
 
 
 def judged(figure: str, value: float, target: float | None) -> list[bool]:
@@ -186,13 +206,15 @@ def main() -> bool:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--fit", action="store_true", help="race stepkit.fit")
+    parser.add_argument("--profile", action="store_true", help="also show where TensorFlow's racers spend their time")
     asked = parser.parse_args()
     os.environ |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # All share a GPU.
     os.environ["STEPKIT_CACHE"] = (cache := tempfile.TemporaryDirectory()).name  # As on a machine's first run.
     print_hardware()
     entries = (FIT_PEERS, FIT_TARGETS) if asked.fit else (PEERS, TARGETS)
     with cache:
-        return all([met for name in asked.workloads for met in race(WORKLOADS[name], asked.rounds, *entries)])  # noqa: C419
+        races = [race(WORKLOADS[name], asked.rounds, *entries, profiled=asked.profile) for name in asked.workloads]
+    return all(itertools.chain(*races))
 
 
 if __name__ == "__main__":
