@@ -13,7 +13,7 @@ from stepkit.data.batches import DeviceFeed, StackedFeed, staged
 from stepkit.data.passes import Ahead, IteratorFeed
 from stepkit.data.stream import Stream
 from stepkit.distribute.devices import first_gpu
-from stepkit.plans.loops import LOOPS, Call, Loop, Step
+from stepkit.plans.loops import LOOPS, Call, Loop
 from stepkit.plans.plan import Plan
 from stepkit.plans.tracing.audit import audit, watching_python_draws
 from stepkit.plans.tracing.task import Task
@@ -62,7 +62,7 @@ class GraphPlan(Plan):
         traced, sums = self._traced_for(feed.spec), self.task.sums
         if (key := (traced, type(feed))) not in self._loops:
             self._background.wait()
-            self._loops[key] = self.loop_makers[type(feed)](traced.spec, self._step_of(traced, feed))
+            self._loops[key] = self._loop_of(traced, feed)
             self.traces += 1
         loop, call = self._loops[key], self._call(traced, limit if isinstance(feed, IteratorFeed) else feed.steps)
 
@@ -109,8 +109,8 @@ class GraphPlan(Plan):
     def _around_a_call(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
-        return traced.uncompiled_step
+    def _loop_of(self, traced: TracedStep, feed: Feed) -> Loop:
+        return self.loop_makers[type(feed)](traced.spec, traced.uncompiled_step)
 
     def _call(self, traced: TracedStep, limit: int) -> Call:
         phases = tf.constant(traced.phases_at(self.done), tf.int32)

@@ -48,6 +48,17 @@ def test_a_compiled_plan_trains_as_graph_does_and_resumes_exactly(plan, source):
     assert facts("run")["plan"] == plan
 
 
+@pytest.mark.slow(every_version=True)
+@pytest.mark.parametrize("source", SOURCES)
+def test_xla_gives_the_same_bits_on_the_calling_thread_as_in_the_pool(source):
+    """On another device than the first, the loop spans devices, which only the pool can run."""
+
+    def run(devices):
+        return fit(Alternating, SOURCES[source], eval_data=[floats(1)], plan="xla", epochs=2, devices=devices)
+
+    assert_same_run(run("cpu"), run(tf.distribute.OneDeviceStrategy("CPU:1")))
+
+
 @pytest.mark.slow
 def test_a_fused_gan_with_every_kind_of_state_resumes_exactly():
     stepkit.train(gan_recipe(), plan="fused", steps=3, run_dir="run")

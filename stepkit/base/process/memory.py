@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _C = ctypes.CDLL(None)
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_LARGEST_TENSOR, _LARGEST_BLOCK = 2**25, 2**26
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+_LARGEST_TENSOR, _LARGEST_BLOCK, _USUAL_PAD = 2**25, 2**26, 2**17
 _largest_kept: int | None = None  # None while glibc is left alone. It has no way to read a setting back.
 
 
@@ -26,14 +26,19 @@ def reuse_freed_memory(pieces: int) -> None:
 
 @contextmanager
 def keeping_large_blocks() -> Iterator[None]:
-    """Around a call of XLA, which takes all its memory as one block."""
+    """Around a call in which one thread runs XLA, which takes all its memory as one block.
+
+    Without the pad, any thread but the first would hand that block's heap back after each step.
+    """
     if _largest_kept:
         _call("mallopt", _MMAP_THRESHOLD, _LARGEST_BLOCK)
+        _call("mallopt", _TOP_PAD, _LARGEST_BLOCK)
     try:
         yield
     finally:
         if _largest_kept:
             _call("mallopt", _MMAP_THRESHOLD, _largest_kept)
+            _call("mallopt", _TOP_PAD, _USUAL_PAD)
 
 
 def release_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """The `xla` plan: the loop of the graph plan, around a step that XLA has compiled."""
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -14,11 +15,12 @@ from stepkit.compat.versions import trying_speed_up
 from stepkit.data.batches import DeviceFeed, as_tensors
 from stepkit.data.stream import Stream
 from stepkit.plans.graph import Feed, GraphPlan
-from stepkit.plans.loops import Step
+from stepkit.plans.loops import Loop
 from stepkit.plans.tracing.task import Task
 from stepkit.plans.tracing.traced import TracedStep
 from stepkit.plans.xla.compiled_shapes import CompiledShapes, may_vary
 from stepkit.plans.xla.guard import Guard, checked_ops
+from stepkit.plans.xla.inline import can_run_inline, inline
 
 _DRAW = re.compile("Rng|Stateless(?!If|While|Case)")
 
@@ -91,15 +93,17 @@ class XlaPlan(GraphPlan):
     def _feed(self, traced: TracedStep, limit: int) -> Feed:
         return self.stream.current.feed(limit)
 
-    def _step_of(self, traced: TracedStep, feed: Feed) -> Step:
+    def _loop_of(self, traced: TracedStep, feed: Feed) -> Loop:
         if (compiled := self._compiled[traced]) is None:
-            return traced.uncompiled_step
+            return super()._loop_of(traced, feed)
+        setup, around = self.task.setup, functools.partial(self.loop_makers[type(feed)], traced.spec)
         if isinstance(feed, DeviceFeed):
-            return compiled.step
-        if not (self.task.setup.rewrites and may_vary(traced.spec, self.stream.current)):
-            return compiled.compiled_step
-        self._shapes = self._shapes or CompiledShapes()
-        return self._shapes.choosing(compiled.compiled_step, traced.uncompiled_step)
+            return around(compiled.step)
+        step = compiled.compiled_step
+        if setup.rewrites and may_vary(traced.spec, self.stream.current):
+            self._shapes = self._shapes or CompiledShapes()
+            return around(self._shapes.choosing(step, traced.uncompiled_step))
+        return inline(lambda: around(step)) if can_run_inline(setup.strategy) else around(step)
 
     def _guarded(self, traced: TracedStep) -> TracedStep:
         """The step with the checks that XLA would drop. Most need none, and so no second trace."""
