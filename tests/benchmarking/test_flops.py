@@ -115,6 +115,7 @@ def test_products_by_their_axes():
     assert counted(logging(compute), [points(4)]) == 2 * (2 * 4 * 5 * 7 * 3 + 4 * 3 * 5 + 2 * 3)
 
 
+@pytest.mark.slow(every_version=True)
 def test_an_rnn_counts_for_each_time_step():
     step = training(lambda: keras.Sequential([keras.Input([None, 2]), layers.LSTM(5)]))
     data = tf.data.Dataset.from_generator(lambda: [np.ones([3, 7, 2])], output_signature=tf.TensorSpec([None, None, 2]))

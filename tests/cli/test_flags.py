@@ -81,6 +81,7 @@ def test_a_nested_field_may_be_called_options():
     )
 
 
+@pytest.mark.slow(every_version=True)
 def test_wrong_flags_get_a_short_and_printable_error(capsys):
     config = config_with(rate=0.1, model=config_with(width=1))
     for line, message in [

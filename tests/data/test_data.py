@@ -175,6 +175,7 @@ def test_nested_string_and_ragged_batches(data, devices, plan):
         assert [row[name] for name in ("bytes", "token", "flag", "paired")] == [13 / 5, 4, 1, (5 + 45 + 28) / 5]
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("collect", [list, lambda dataset: dataset])
 def test_sparse_batches_none_and_scalars(devices, collect):
     class Reading(stepkit.TrainStep):

@@ -121,6 +121,7 @@ def assert_resumes(data, stops, capsys, *, loads=None, step=Recorder, **options)
     return out + err
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("source", JUMPING)
 def test_a_resume_loads_nothing_that_it_has_trained_on(source, capsys):
     said = assert_resumes(JUMPING[source], [17, 20, 21, 31], capsys, loads=3)
@@ -138,6 +139,7 @@ def test_the_place_is_that_of_the_step_not_of_what_is_loaded_ahead():
     assert fit(Recorder, data, steps=12, run_dir="run").step.seen == whole
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("is_ready_made", [False, True])
 def test_state_that_is_out_of_sight_is_found_out_and_replayed(is_ready_made, capsys):
     def make():
@@ -208,6 +210,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("source", SAVED)
 def test_a_dataset_resumes_from_its_saved_iterator(source, capsys):
     said = assert_resumes(SAVED[source], [16, 21, 22, 38], capsys, prefetch=1 if source == "rerandomised" else None)
@@ -222,6 +225,7 @@ def test_a_shuffle_that_was_read_to_its_end_still_gives_the_right_next_order(pre
     assert "Replaying" not in said
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("source", ["tfrecord shards", "a shuffle read twice"])
 def test_between_passes_no_buffer_is_saved(source, capsys):
     length = fit(Recorder, SAVED[source], epochs=3, run_dir="run", plan="eager").history[0]["iteration"]
@@ -239,12 +243,14 @@ REPLAYED = {
 }
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("reason", REPLAYED)
 def test_what_cannot_jump_is_replayed_with_the_reason(reason, capsys):
     said = assert_resumes(REPLAYED[reason], [17, 26], capsys)
     assert re.search(f"Replaying 17 batches .* since .*{reason.replace('[', '.')}", said) and "Warning" not in said
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("changed", "reason"),
     [(lambda: ten().map(tf.exp).batch(2), "begins otherwise"), (lambda: ten().batch(2).take(5), "does not fit it")],
@@ -260,6 +266,7 @@ class Evaluating(Recorder):
         return {"x": tf.reduce_sum(x * tf.range(1.0, 3.0))}
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("eval_data", "loads"),
     [
@@ -276,6 +283,7 @@ def test_evaluation_data_that_shuffles_is_not_read_once_for_each_epoch(eval_data
     assert loads is None or len(LOADED) <= loads
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("source", ["py dataset", "grain"])
 def test_fit_jumps_too(source, capsys):
     def trained(epochs, **options):

@@ -107,12 +107,14 @@ JUMPING = {
 }
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("case", JUMPING)
 def test_the_jump_is_exact(case, capsys):
     is_exact, said = resumed(JUMPING[case][0], capsys, **JUMPING[case][1])
     assert is_exact and "Replaying" not in said and "Warning" not in said
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("data", [Curriculum, Walking])
 def test_prefetch_may_change_between_starts(data, capsys):
     for steps, prefetch in ((5, 0), (7, None), (10, 2), (13, 0), (15, 0), (23, None)):
@@ -164,6 +166,7 @@ def as_elements():
     return tf.data.Dataset.from_tensor_slices([shuffled(), shuffled()]).interleave(lambda each: each, 2)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
@@ -211,6 +214,7 @@ class LoggingWithState(Logging):
         self.log = log
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("data", "jumps"), [(flow, True), (Wrapping, False), (Logging, False), (LoggingWithState, True)]
 )

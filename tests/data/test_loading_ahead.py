@@ -87,6 +87,7 @@ def noisy(index):
     return floats(index, np.random.rand(), random.random())
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("plan", ["graph", "xla"])
 def test_the_bits_are_those_of_loading_in_turn_whoever_else_draws(plan):
     class Keeping(stepkit.TrainStep):
@@ -133,6 +134,7 @@ def test_on_epoch_end_sees_every_step_of_its_pass():
     assert seen == [24, 48]
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("prefetch", "size", "most"), [(1, 1, 1), (4, 1, 4), (None, 2**22, 7)])
 def test_what_is_loaded_ahead_is_bounded(prefetch, size, most):
     loaded, leads = [], []
@@ -163,6 +165,7 @@ def test_staging_copies_numbers_to_the_device_and_leaves_text():
     assert [each.device[-5:] for each in feed.stacks] == ["CPU:1", "CPU:0", "CPU:0"]
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("source", ["py dataset", "dataset"])
 def test_the_display_says_how_long_the_step_waits(source, capsys):
     fit(Recorder, OVERLAPPED[source](lambda index: time.sleep(0.02) or floats(index)))

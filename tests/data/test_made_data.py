@@ -59,6 +59,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("source", "plan"),
     [*((each, "graph") for each in READERS), *(("generator", each) for each in ("eager", "xla", "fused"))],
@@ -120,6 +121,7 @@ class Game:
         self.place = place
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_game_with_state_resumes_exactly_and_one_without_is_warned_of(capsys):
     data = EachPass(lambda seed, step: Game(step))
     for steps in (4, 6, 12):
@@ -137,6 +139,7 @@ class Pinn(Line):
         return {"loss": 0.1 * tf.square(self.w - 2 - self.rng.uniform([4]))}
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("plan", "devices"), [("eager", "cpu"), ("graph", "cpu:2"), ("xla", "cpu"), ("fused", "cpu")])
 def test_a_step_may_make_its_own_data(plan, devices):
     options = {"plan": plan, "devices": devices, "steps_per_epoch": 10}

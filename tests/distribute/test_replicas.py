@@ -131,6 +131,7 @@ def test_a_loss_whose_length_depends_on_the_data_counts_each_element_once(plan):
     assert fit(step, [floats(1, 2, 3, 4)], plan=plan).step.w.numpy() == pytest.approx(-3)
 
 
+@pytest.mark.slow(every_version=True)
 def test_an_empty_micro_batch_leaves_batch_norm_alone():
     class Normed(stepkit.TrainStep):
         def __init__(self):
@@ -154,6 +155,7 @@ def test_wrong_micro_batches_are_refused(count, batch, message):
         fit(in_pieces(Line.forward, count), [batch])
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("mode", ["synced", "local"])
 def test_batch_norm_stays_finite_with_an_empty_share(mode):
     make = lambda: layers.BatchNormalization(momentum=0.9)  # noqa: E731
@@ -169,6 +171,7 @@ def test_batch_norm_keeps_its_digits_beside_a_large_mean():
     assert norm.moving_variance.numpy().item() == pytest.approx(x.astype(np.float64).var(), rel=1e-5)
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_gradient_penalty_through_spectral_and_batch_normalisation(devices):
     def make():
         inner = layers.Dense(3, activation="tanh")
@@ -238,6 +241,7 @@ def test_a_frozen_model_is_stored_once(tmp_path):
     assert [len(set(each["tensors"])) for each in variables if each["owner"] == "teacher"] == [1]
 
 
+@pytest.mark.slow(every_version=True)
 def test_own_rows_on_one_machine_is_all_rows_and_resumes_without_loading(devices):
     loaded = []
 

@@ -50,6 +50,7 @@ class Regression(stepkit.TrainStep):
         return {"loss": stepkit.Weighted(error**2, is_known), "raw": batch["label"]}
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     "options",
     [
@@ -89,6 +90,7 @@ class Gambler(Line):
         return {"loss": self.w * x * tf.sqrt(draw - 0.1)}
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("plan", ["graph", pytest.param("xla", marks=slow)])
 def test_the_replay_draws_what_the_run_drew(plan, monkeypatch):
     monkeypatch.setattr(replay, "_LOOKS", 3)
@@ -147,6 +149,7 @@ def test_an_accumulated_gradient_counts_from_the_step_that_gave_it():
     assert error.step == 4 and "batch['x'] holds nan in row 0" in str(error)
 
 
+@pytest.mark.slow(every_version=True)
 def test_an_own_tape_and_a_dataset_in_a_later_epoch():
     def data():
         shuffled = tf.data.Dataset.from_tensor_slices(points()).shuffle(20).batch(4).repeat()
@@ -168,6 +171,7 @@ def test_no_hook_or_logger_is_called_twice_and_nothing_is_written():
     assert "Replaying" not in log and str(error) in log
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("run_dir", "bad"), [(None, 2), ("run", 6), (None, 6)])
 def test_large_state_comes_from_the_checkpoint_or_a_new_step(run_dir, bad, monkeypatch):
     monkeypatch.setattr(anchor, "HELD_BYTES", 20)
@@ -192,6 +196,7 @@ def test_a_run_at_a_url(tmp_path):
     assert divergence(Line, ones_but(6, np.nan), epochs=2, steps_per_epoch=4, run_dir=f"memory:/{tmp_path}").step == 7
 
 
+@pytest.mark.slow(every_version=True)
 def test_float16s_skipped_steps_are_not_the_cause():
     """The first updates overflow, and so do the two just before the NaN begin."""
     data = [floats(100)] * 12 + [floats(2000)] * 2 + [floats(np.nan)] * 55
@@ -199,6 +204,7 @@ def test_float16s_skipped_steps_are_not_the_cause():
     assert "skipped 50 updates" in str(error) and "began at step 15: the input batch holds nan" in str(error)
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_statistic_that_a_skipped_step_has_spoilt():
     class Normalising(Regression):
         def __init__(self):

@@ -191,6 +191,7 @@ def signal_at(iteration, number):
     return lambda _, at: os.kill(os.getpid(), number) if at == iteration else None
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "paused"), (signal.SIGUSR1, "paused")]
 )
@@ -202,6 +203,7 @@ def test_a_signal_saves_and_leaves_the_handlers_as_they_were(number, status):
     assert fit(Line, DATA, epochs=3, run_dir="run").history == fit(Line, DATA, epochs=3).history
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_signal_gives_up_a_long_evaluation_which_the_resume_does_again():
     class Evaluating(Line):
         evaluate = Line.forward
@@ -260,6 +262,7 @@ def test_a_mistyped_best_is_found_in_the_first_epoch_which_is_saved():
     assert len(fit(Line, DATA, epochs=3, best="min:loss", run_dir="run").history) == 3
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("options", [{}, {"save_every": 1}, {"steps": 5}])
 def test_divergence_is_named_and_never_saved(options):
     data = stepkit.Arrays(floats(1, 1, 1, 1, np.inf, 1), 1, shuffle=False)

@@ -38,6 +38,7 @@ class Doubling(Line):
         self.scale = state
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("stop", [2, 3])
 def test_it_resumes_and_loads(stop, plan):
     def run(**options):

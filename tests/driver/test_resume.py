@@ -155,6 +155,7 @@ def test_state_that_differs_between_replicas():
     assert_resumes_exactly(recipe, [2], epochs=2, devices="cpu:2")
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("first", "then"), [("cpu", "cpu:2"), ("cpu:3", "cpu:2"), ("cpu:2", "cpu")])
 def test_a_run_continues_on_other_devices_and_says_so(first, then, capsys):
     class Counting(Line):
@@ -184,6 +185,7 @@ def test_a_finished_run_says_how_to_go_on(capsys):
     assert "already finished, at step 6, after 2 epochs. Raise --epochs" in capsys.readouterr().out
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_run_can_be_moved_or_copied():
     fit(Line, DATA, steps=4, run_dir="run")
     shutil.copytree("run", "copy")
@@ -273,6 +275,7 @@ def test_a_new_learning_rate_wins_once_where_changes_are_allowed():
     assert facts("run")["config"] == {"rate": 0.5, "widths": [2]}
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_learning_rate_changed_in_the_code_is_not_lost_in_silence(capsys):
     fit(lambda: Pair(rate=0.125), [points()], run_dir="run")
     assert fit(lambda: Pair(rate=0.5), [points()], epochs=2, run_dir="run").history[1]["e_optimizer_lr"] == 0.125
@@ -364,6 +367,7 @@ def test_evaluation_data_that_shuffles_by_itself(eval_data, eval_steps):
     assert_resumes_exactly(stepkit.Recipe(step, DATA, eval_data=eval_data), [3, 10], epochs=5, eval_steps=eval_steps)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("faulty", ["hook", "evaluation"])
 def test_a_fault_at_the_end_of_an_epoch_costs_no_training(faulty):
     def hook(step, epoch):

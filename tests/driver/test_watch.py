@@ -118,6 +118,7 @@ def test_it_changes_no_bit_of_fit_and_reaches_the_records(tmp_path):
     assert watched(stored_scalars(tmp_path / "run/tensorboard")[6])[2] == pytest.approx(norm)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("plan", ["graph", pytest.param("xla", marks=slow)])
 def test_a_resume_within_an_epoch_logs_the_same(plan):
     def run(steps, run_dir):
@@ -128,6 +129,7 @@ def test_a_resume_within_an_epoch_logs_the_same(plan):
     assert_same_run(run(90, "broken"), run(90, "whole"))
 
 
+@pytest.mark.slow(every_version=True)
 def test_it_may_be_switched_at_a_resume(capsys):
     data = stepkit.Arrays(points(4)[:, 0], 1)
     for steps, watch in ((5, False), (10, True), (12, False)):
@@ -158,6 +160,7 @@ def test_histograms_of_odd_arrays():
     assert columns.num == 2**18 and [columns.bucket[0], columns.bucket[-1]] == pytest.approx([2**17] * 2, rel=1e-3)
 
 
+@pytest.mark.slow(every_version=True)
 def test_watch_under_xla_does_not_write_the_weights_to_disk_for_each_measured_step(monkeypatch):
     class Wide(Line):
         def __init__(self):
@@ -185,6 +188,7 @@ def test_watch_under_xla_on_two_replicas():
     assert with_it.history[0]["d_optimizer_update_ratio"] > 0
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("plan", ["graph", pytest.param("xla", marks=slow)])
 def test_it_changes_no_bit_of_a_step_that_counts_in_python(plan):
     data = stepkit.Arrays((points(12), points(12)[:, 0]), 8)  # The short batch is traced later.

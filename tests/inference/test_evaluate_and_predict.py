@@ -17,6 +17,7 @@ class Judged(Line):
         return {"scaled": self.w * x, "pair": (x, tf.strings.as_string(x))}
 
 
+@pytest.mark.slow(every_version=True)
 def test_they_count_each_example_once_and_keep_the_order(devices, plan):
     x = np.arange(7, dtype=np.float32)
     data = stepkit.Arrays(x, 3)

@@ -43,6 +43,7 @@ def as_a_first_call(step, data=DATA):
     return both(step, data)
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_second_call_traces_nothing_and_sees_new_weights(devices):
     step = fit(Noisy, DATA, devices=devices, plan="graph").step
     state, first = state_of(step), both(step)

@@ -27,6 +27,7 @@ def judged(scale, **options):
     return fit(Judged, data, config={"scale": scale}, eval_data=held, run_dir="run", best="min:val_fid", **options)
 
 
+@pytest.mark.slow(every_version=True)
 def test_best_and_patience_start_anew_with_another_extractor(capsys):
     judged(1, epochs=1)
     run = judged(100, epochs=9, patience=2, allow_changes=True)

@@ -36,6 +36,7 @@ def test_it_is_imported_only_when_asked_for():
     assert run(sys.executable, "-c", code).stdout == "FID\n"
 
 
+@pytest.mark.slow(every_version=True)
 def test_random_features_rank_real_images_before_blurred_ones_and_those_before_noise():
     real, others = clothes(300), clothes(300, "train")
     blurred = tf.nn.avg_pool2d(others / np.float32(255), 5, 1, "SAME")

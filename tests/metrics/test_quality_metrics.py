@@ -56,6 +56,7 @@ def test_it_works_inside_one_graph(kind):
     assert [float(score(*sets())) for _ in range(2)] == pytest.approx([DEFINITIONS[kind](*sets())] * 2)
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_step_logs_them_with_the_extractors_name(devices, plan, capsys):
     assert_a_step_logs_them(devices=devices, plan=plan)
     said = capsys.readouterr()

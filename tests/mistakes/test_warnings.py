@@ -70,6 +70,7 @@ def test_a_layer_that_is_meant_to_stand_still_passes(case, plan):
     assert mistakes_of(IN_ORDER[case], plan=plan) == []
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_model_is_judged_when_it_is_unfrozen(plan):
     def start_epoch(self, number):
         self.net.layers[0].trainable = number >= 2

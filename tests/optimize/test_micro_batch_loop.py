@@ -68,6 +68,7 @@ def of_every_kind(w, x):
     }
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(("rows", "known"), [(8, 8), (11, 11), (8, None), (11, None), (2, None)])
 def test_outputs_come_back_whole_and_in_order(rows, known, compiles):
@@ -94,6 +95,7 @@ def test_ragged_sparse_and_text_outputs_are_joined():
     assert_same(outputs["batch"], batch)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("known", [None, 8])
 @pytest.mark.parametrize("pick", [lambda x: x[x > 2], lambda x: x[: tf.reduce_sum(tf.cast(x > 2, tf.int32))]])
 def test_xla_keeps_the_length_of_each_piece_where_it_depends_on_the_data(pick, known):
@@ -102,6 +104,7 @@ def test_xla_keeps_the_length_of_each_piece_where_it_depends_on_the_data(pick, k
     assert outputs["x"].numpy().tolist() == [3, 5, 6, 7] and w.numpy() == pytest.approx(-5.25)
 
 
+@pytest.mark.slow(every_version=True)
 def test_arrays_of_two_open_lengths_lose_no_row():
     update = in_pieces(lambda w, batch: {"loss": [w * batch[0], w * batch[1]], "batch": batch}, 4)
     function = tf.function(update, input_signature=[(tf.TensorSpec([None]),) * 2])
@@ -154,6 +157,7 @@ def test_draws_metrics_and_statistics_are_those_of_unrolled_pieces(options, monk
     assert_same_run(looped, fit(Noisy, [points(24)], epochs=2, **options))
 
 
+@pytest.mark.slow(every_version=True)
 def test_pieces_that_meet_other_replicas_are_unrolled():
     class Gathering(Line):
         def train(self, x):
@@ -163,6 +167,7 @@ def test_pieces_that_meet_other_replicas_are_unrolled():
     assert fit(Gathering, [floats(1, 2, 3, 4, 5, 6)], devices="cpu:2").step.w.numpy() == pytest.approx(-3.5)
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_run_from_before_the_loop_stays_unrolled(monkeypatch):
     class Counting(Line):
         def train(self, x):

@@ -40,6 +40,7 @@ def test_a_wholly_masked_batch_changes_nothing(devices):
     assert weight_after(lambda s, x: {"loss": Weighted(s.w * x, x * 0)}, floats(1, 2), devices=devices) == 0
 
 
+@pytest.mark.slow(every_version=True)
 def test_ragged_losses_count_each_element_once(devices):
     batch = tf.ragged.constant([[1.0, 2.0, 3.0], [], [6.0]])
     assert weight_after(lambda s, x: {"loss": x * s.w}, batch, devices=devices) == pytest.approx(-3)
@@ -211,6 +212,7 @@ def test_batch_norm_uses_the_whole_batch_unless_told_otherwise():
     assert moving_mean(batch_norm="local") == pytest.approx([0, 1])
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("devices", ["cpu", "cpu:2", "cpu:3"])
 def test_gather_and_share_couple_examples_across_uneven_shares(devices):
     def forward(self, x):

@@ -74,6 +74,7 @@ def test_the_scale_grows_again_and_resumes_exactly(monkeypatch):
     assert_same_run(fit(Half, data, epochs=1, run_dir="run", **HALF), unbroken)
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_run_continues_in_another_precision_and_says_so(capsys):
     for epochs, options in enumerate([HALF, {}, HALF], 1):
         run = fit(Half, [floats(0.25, 0.75)], epochs=epochs, run_dir="run", **options)
@@ -81,6 +82,7 @@ def test_a_run_continues_in_another_precision_and_says_so(capsys):
     assert "precision was mixed_float16 and is now float32" in capsys.readouterr().err
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_long_run_of_skips_fails_even_if_it_ends():
     def data(skips):
         return [floats(np.inf)] * skips + [floats(1)]

@@ -33,6 +33,7 @@ def told_apart():
         pytest.skip("this processor clips a float that int32 cannot hold, as XLA does")
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("plan", "right"), [("graph", 0), ("xla", 1), ("fused", 1)])
 def test_training_and_evaluation_are_compiled_alike(devices, plan, right):
     ones = stepkit.Arrays(np.ones(4, np.float32), 4)

@@ -106,6 +106,7 @@ def test_steps_that_are_done_again_are_recorded_once():
     assert [row["epoch"] for row in stored_history("run")] == [1, 2, 3]
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("kept", [1, 2])
 def test_an_open_tensorboard_never_doubles_back(kept):
     """The steps that are done again begin in the first file, or with the second."""

@@ -145,6 +145,7 @@ def test_the_values_arrive_although_the_samples_fail():
     assert ear.heard == ["start", (3, -1), "failed"]
 
 
+@pytest.mark.slow(every_version=True)
 def test_the_id_follows_the_run():
     first = listen(config=Config(), run_dir="run").run.id
     fit(Painting, DATA, config=Config(), epochs=2, run_dir="run")
@@ -154,6 +155,7 @@ def test_the_id_follows_the_run():
     assert len({first, *(each.run.id for each in others)}) == 5
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("change", "is_kept"), [({}, True), ({"config": Config(2)}, False), ({"seed": 1}, False)])
 def test_before_the_first_checkpoint_only_the_same_start_is_the_same_run(change, is_kept):
     class Exploding(Painting):
@@ -167,6 +169,7 @@ def test_before_the_first_checkpoint_only_the_same_start_is_the_same_run(change,
     assert (listen(**arguments).run.id == first.run.id) == is_kept
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("run_dir", ["run", "memory:/{}/run"])
 def test_earlier_has_what_the_checkpoint_has_seen(run_dir, tmp_path):
     options = {"log_every": 2, "hooks": [lambda *_: {"third": 1 / 3, "far": math.inf}]}

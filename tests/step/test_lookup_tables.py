@@ -73,6 +73,7 @@ def test_tables_in_the_step_resume_and_evaluation_leaves_no_trace(options, capsy
     assert "Resuming at step 6," in (said := capsys.readouterr()).out and "table" not in said.err
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_table_in_the_data_resumes(devices):
     def data():
         table = tf.lookup.StaticVocabularyTable(static(["a", "b", "é"]), 2)

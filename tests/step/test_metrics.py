@@ -76,6 +76,7 @@ class Split(keras.metrics.Sum):
         return {"half": super().result() / 2, "double": super().result() * 2}
 
 
+@pytest.mark.slow(every_version=True)
 def test_keras_metrics_are_read_by_key_in_the_phase_that_updates_them_and_reset(devices, plan):
     for row in fit(Scoring, UNEVEN, eval_data=[floats(5, 7)], epochs=2, devices=devices, plan=plan).history:
         assert {name: row[name] for name in list(row)[2:]} == pytest.approx(

@@ -29,6 +29,7 @@ class Drawing(Line):
         }
 
 
+@pytest.mark.slow(every_version=True)
 def test_each_kind_has_its_distribution_and_resumes_exactly(devices, plan, capsys):
     options = {"data": [floats(1, 2)] * 2, "devices": devices, "plan": plan, "silence": "idle-optimizer"}
     unbroken = fit(Drawing, epochs=2, **options)
@@ -45,6 +46,7 @@ def drawn(draw, **options):
     return fit(type("Noting", (Recorder,), {"view": lambda *_: draw()}), [floats(1)] * 2, **options).step.seen
 
 
+@pytest.mark.slow(every_version=True)
 def test_ops_steps_loops_and_seeds_differ_but_ops_with_one_seed_agree():
     def draw():
         def in_a_loop(seed):
@@ -64,6 +66,7 @@ def test_replicas_differ():
     assert fit(gap, [floats(1, 2)], devices="cpu:2").history[0]["gap"] > 0
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("plan", ["xla", "fused"])
 def test_it_compiles_and_a_recomputed_pass_repeats_it(plan):
     class Step(Line):

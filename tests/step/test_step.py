@@ -297,6 +297,7 @@ class Prebuilt(Lazy):
         self.model.build((None, 3))
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("epochs", [0, 2])
 def test_a_model_built_on_its_first_call_trains_like_a_prebuilt_one(devices, plan, epochs):
     data = stepkit.EachPass(lambda seed: iter(points().reshape(5, 4, 3)))

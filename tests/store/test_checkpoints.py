@@ -52,6 +52,7 @@ def test_a_damaged_checkpoint_is_moved_aside_and_the_one_before_is_used(name, da
     assert run.step.w.numpy() == -9 and [row["loss"] for row in stored_history("run")] == [-1, -4, -7]
 
 
+@pytest.mark.slow(every_version=True)
 def test_no_flipped_byte_goes_unseen_and_changes_a_value():
     fit(Line, DATA, epochs=2, run_dir="run")
 
@@ -135,6 +136,7 @@ def test_fresh_moves_the_old_run_aside():
     assert_same_run(run, fit(Line, DATA))
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("fresh", [False, True])
 def test_a_run_that_is_in_use_is_refused(fresh):
     def intrude(step, epoch):

@@ -32,6 +32,7 @@ class Projected(Line):
     evaluate = forward
 
 
+@pytest.mark.slow(every_version=True)
 def test_what_the_step_draws_as_it_is_built_comes_back(plan):
     recipe = stepkit.Recipe(Projected, [floats(1)], eval_data=[floats(1)], options=stepkit.Options(seed=5, plan=plan))
     first = stepkit.train(recipe, run_dir="run")
@@ -61,6 +62,7 @@ def test_flags_that_a_hook_has_set_are_kept(stop):
     assert [each.name for each in stepkit.load("run", recipe=recipe).encoder.trainable_weights] == ["kernel"]
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("share", [lambda a: a, lambda a: keras.Sequential([keras.Input([3]), *a.layers])])
 def test_two_saved_values_for_one_variable_are_refused(share):
     def twins(make_second):

@@ -85,6 +85,7 @@ def test_a_lease_refuses_while_it_is_renewed_and_leaves_no_trace(place, monkeypa
         first.require()
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_dead_lease_is_waited_out_by_one_of_many(place):
     from_another_machine(place, 1, seconds=0.3)
     assert not is_held(place)

@@ -73,6 +73,7 @@ def test_what_is_named_is_restored_and_the_rest_starts_fresh(restore, restored, 
     assert said.count(f"Starting fresh: {', '.join(sorted(PARTS - restored))}.") == 2 * (restored != PARTS)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("source", ["a", "a/checkpoints", "a/checkpoints/000000002"])
 def test_init_from_takes_the_models_by_default(source, devices):
     trained = fit(Biased, DATA, run_dir="a")
@@ -122,12 +123,14 @@ class Renamed(stepkit.TrainStep):
         return {"out": self.backbone(x)}
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_model_under_another_name_that_is_built_on_its_first_call(plan):
     trained = fit(Biased, DATA, run_dir="a")
     run = fit(Renamed, DATA, init_from="a", restore="backbone=encoder", plan=plan)
     assert run.history[0]["out"] == pytest.approx(trained.step.encoder(points()).numpy().mean(), abs=1e-6)
 
 
+@pytest.mark.slow(every_version=True)
 def test_an_optimizer_with_a_schedule_takes_the_slots_of_one_with_a_number():
     trained = fit(Biased, DATA, run_dir="a").step
     scheduled = lambda: Biased(2, keras.optimizers.schedules.CosineDecay(0.1, 9))  # noqa: E731
@@ -173,6 +176,7 @@ def test_a_restore_that_does_not_fit_is_refused_by_name(step, restore, message):
     assert not Path("b").exists()
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("change", [{"head": lambda: mlp(4, inputs=2)}, {"e_optimizer": keras.optimizers.Adam}])
 def test_a_refused_restore_leaves_the_step_as_it_was(change):
     fit(Biased, DATA, run_dir="a")
@@ -195,6 +199,7 @@ def save(model, name):
     (model.save if name.endswith(".keras") else model.save_weights)(name)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
 def test_init_from_a_keras_file(name, devices):
     saved = mlp(2)

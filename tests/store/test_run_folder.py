@@ -56,6 +56,7 @@ def replace_by_another_run():
     Path("runs/a").mkdir()
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(
     ("step", "action", "kept_in", "left"),
     [

@@ -28,6 +28,7 @@ def recording(seen):
     return type("Recording", (callbacks.Callback,), {name: note(name) for name in EVENTS})()
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_order_and_the_logs_are_those_of_fit(stride, capsys):
     ours, theirs = lists = [], []
@@ -56,6 +57,7 @@ def with_built_in(*more, **arguments):
     return classifier(optimizer), {**DATA, "epochs": 9, "callbacks": [*built_in(), *more], **arguments}
 
 
+@pytest.mark.slow(every_version=True)
 def test_the_built_in_ones_do_as_under_fit_and_make_nobody_wait(capsys):
     (_, history), _ = assert_as_fit(with_built_in)
     assert history.epoch == [0, 1, 2, 3, 4] and "Warning" not in capsys.readouterr().err
@@ -89,6 +91,7 @@ def files():
     return Path("log.csv").read_text(), sorted(each.name for each in Path().glob("best-*"))
 
 
+@pytest.mark.slow(every_version=True)
 def test_all_of_it_resumes_exactly(tmp_path, monkeypatch, capsys):
     def run(fails_in=None, **options):
         return trained_by(stepkit.fit, lambda: with_built_in(Diary(fails_in), shuffle=True, **options))
@@ -113,6 +116,7 @@ def test_what_cannot_be_saved_is_named(capsys):
     assert "Diary.lock is a lock, which cannot be saved" in warning
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_a_script_with_two_stages_resumes_in_the_right_one(number, error):
     class Killing(callbacks.Callback):
@@ -145,6 +149,7 @@ def test_the_next_stage_waits_for_one_that_ran_out_of_time():
     assert not Path("second").exists()
 
 
+@pytest.mark.slow(every_version=True)
 def test_initial_epoch_continues_a_run_in_its_folder():
     def in_two_calls(fit, model, **arguments):
         fit(model, **arguments)
@@ -156,6 +161,7 @@ def test_initial_epoch_continues_a_run_in_its_folder():
     assert_alike(*(trained_by(each, lambda: (classifier(), DATA)) for each in (ours, theirs)))
 
 
+@pytest.mark.slow(every_version=True)
 def test_a_batch_callback_stops_within_the_epoch():
     class Stopping(callbacks.Callback):
         def on_batch_end(self, batch, logs=None):
@@ -164,6 +170,7 @@ def test_a_batch_callback_stops_within_the_epoch():
     assert_as_fit(lambda: (classifier(), {**DATA, "callbacks": [Stopping()]}))
 
 
+@pytest.mark.slow(every_version=True)
 def test_terminate_on_nan_ends_it_in_place_of_an_error():
     with pytest.raises(stepkit.Diverged):
         stepkit.fit(classifier(), X * np.nan, Y)
@@ -171,6 +178,7 @@ def test_terminate_on_nan_ends_it_in_place_of_an_error():
     assert history.epoch == [0] and np.isnan(history.history["loss"][0])
 
 
+@pytest.mark.slow(every_version=True)
 def test_backup_and_restore_goes_on_at_its_epoch():
     def run(fit):
         def make(fails_in):
@@ -184,6 +192,7 @@ def test_backup_and_restore_goes_on_at_its_epoch():
     assert_alike(run(stepkit.fit), run(keras_fit))
 
 
+@pytest.mark.slow(every_version=True)
 def test_an_attribute_that_a_callback_sets_counts_as_under_fit(capsys):
     def make():
         model = classifier()

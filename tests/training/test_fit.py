@@ -58,6 +58,7 @@ ARGUMENTS = {
 }
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 @pytest.mark.parametrize("case", ARGUMENTS)
 def test_data_and_arguments(case):
@@ -82,10 +83,12 @@ def several_heads():
     return model, {"x": x, "y": y, "batch_size": 8, "shuffle": False, "validation_data": (x, y)}
 
 
+@pytest.mark.slow(every_version=True)
 def test_several_inputs_and_outputs_masks_vector_metrics_and_averages():
     assert_as_fit(several_heads)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("stride", [1, 2])
 def test_each_outputs_loss_over_a_dataset_with_a_short_batch(stride):
     def make():
@@ -105,6 +108,7 @@ class Lazy(keras.Model):
         return keras.ops.softmax(x @ self.w)
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("compiling", [{"run_eagerly": True}, {"jit_compile": True}])
 def test_a_model_that_is_built_by_its_first_step(compiling):
     def make():
@@ -115,6 +119,7 @@ def test_a_model_that_is_built_by_its_first_step(compiling):
     assert_as_fit(make)
 
 
+@pytest.mark.slow(every_version=True)
 def test_afterwards_it_is_an_ordinary_model_and_a_second_call_goes_on():
     def twice(first, second):
         def fit(model, **arguments):
@@ -144,6 +149,7 @@ def test_a_second_call_has_another_order():
     assert len({stepkit.fit(model, np.arange(99.0), batch_size=99).history["first"][0] for _ in range(3)}) == 3
 
 
+@pytest.mark.slow(every_version=True)
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_on_the_devices_of_its_strategy_with_uneven_and_empty_shares(is_inside):
     strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"], tf.distribute.ReductionToOneDevice())
@@ -162,6 +168,7 @@ def test_on_the_devices_of_its_strategy_with_uneven_and_empty_shares(is_inside):
     assert "devices: cpu:2" in Path("run/log.txt").read_text()
 
 
+@pytest.mark.slow(every_version=True)
 def test_verbose_0_is_silent(capsys):
     stepkit.fit(classifier(), X, Y, verbose=0)
     assert capsys.readouterr() == ("", "")
