@@ -14,7 +14,7 @@ from steps import Line, fit, floats
 from stepkit import StepkitError
 from stepkit.compat import patches, self_test, versions
 from stepkit.compat.in_keras import keras_training
-from stepkit.compat.in_tensorflow import tf_runtime
+from stepkit.compat.in_tensorflow import tf_runtime, tf_variables
 
 
 @pytest.fixture
@@ -45,6 +45,13 @@ def test_a_patch_with_no_effect_is_refused(newer, monkeypatch, module, name, val
     monkeypatch.setattr(module, name, value)
     with pytest.raises(StepkitError, match=f'Keras 3.100.0.dev1: .*{lost}.*pip install "tensorflow<.*" "keras<.*"'):
         fit(Line, [floats(1)])
+
+
+def test_without_the_op_that_reads_many_variables_it_warns_once_and_saves_alike(monkeypatch, capsys):
+    monkeypatch.setattr(tf_variables, "_READ_ALL", "_IsNoLongerThere")
+    fit(Line, [floats(1, 2)], epochs=2, run_dir="run")
+    assert capsys.readouterr().err.count("without reading variables at once") == 1
+    assert fit(Line, [floats(1, 2)], epochs=3, run_dir="run").step.w.numpy() == -4.5
 
 
 def test_a_missing_name_in_the_users_code_is_not_blamed_on_the_versions():

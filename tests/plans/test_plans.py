@@ -59,6 +59,12 @@ def test_xla_gives_the_same_bits_on_the_calling_thread_as_in_the_pool(source):
     assert_same_run(run("cpu"), run(tf.distribute.OneDeviceStrategy("CPU:1")))
 
 
+def test_xla_runs_a_dataset_under_a_device_of_the_callers():
+    with tf.device("CPU:1"):
+        run = fit(Line, tf.data.Dataset.from_tensors(floats(1, 2)).repeat(2), plan="xla")
+    assert run.step.w.numpy() == -3
+
+
 @pytest.mark.slow
 def test_a_fused_gan_with_every_kind_of_state_resumes_exactly():
     stepkit.train(gan_recipe(), plan="fused", steps=3, run_dir="run")

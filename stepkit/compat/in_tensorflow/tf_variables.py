@@ -5,7 +5,10 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from stepkit.compat.versions import trying_speed_up
+from stepkit.compat.in_tensorflow.tf_graphs import is_stateful
+from stepkit.compat.versions import UnsupportedVersion, trying_speed_up
+
+_READ_ALL = "_ReadVariablesOp"
 
 
 def read_all(variables: Iterable[tf.Variable]) -> list[tf.Tensor]:
@@ -31,6 +34,8 @@ def read_to_host(variables: Iterable[tf.Variable]) -> list[tf.Tensor]:
 def _read_at_once(variables: list[tf.Variable]) -> list[tf.Tensor]:
     from tensorflow.python.eager import context, execute
 
+    if not is_stateful(_READ_ALL):  # As for any op that is not there.
+        raise UnsupportedVersion(f"the op {_READ_ALL} is gone")
     attributes = ("N", len(variables), "dtypes", [each.dtype.as_datatype_enum for each in variables])
     handles = [each.handle for each in variables]
-    return list(execute.execute(b"_ReadVariablesOp", len(handles), handles, attributes, context.context()))
+    return list(execute.execute(_READ_ALL, len(handles), handles, attributes, context.context()))

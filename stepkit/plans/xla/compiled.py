@@ -103,7 +103,9 @@ class XlaPlan(GraphPlan):
         if setup.rewrites and may_vary(traced.spec, self.stream.current):
             self._shapes = self._shapes or CompiledShapes()
             return around(self._shapes.choosing(step, traced.uncompiled_step))
-        return inline(lambda: around(step)) if can_run_inline(setup.strategy) else around(step)
+        if can_run_inline(setup.strategy, compiled.variables.values()):
+            return inline(lambda: around(step))
+        return around(step)
 
     def _guarded(self, traced: TracedStep) -> TracedStep:
         """The step with the checks that XLA would drop. Most need none, and so no second trace."""

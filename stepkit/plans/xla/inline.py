@@ -4,7 +4,7 @@ TensorFlow would hand each step to some thread of its pool. That takes time, and
 each step, since to keep it in every thread would take too much.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,9 +16,10 @@ from stepkit.distribute.devices import first_gpu
 from stepkit.plans.loops import Call, Loop
 
 
-def can_run_inline(strategy: tf.distribute.Strategy) -> bool:
+def can_run_inline(strategy: tf.distribute.Strategy, variables: Iterable[tf.Variable]) -> bool:
     """That executor takes no graph that spans devices."""
-    return tf_runtime.is_default_strategy(strategy) and first_gpu(strategy) is None
+    is_plain = tf_runtime.is_default_strategy(strategy) and first_gpu(strategy) is None
+    return is_plain and all(each.device.endswith("CPU:0") for each in variables)
 
 
 def inline(make_loop: Callable[[], Loop]) -> Loop:
