@@ -31,7 +31,7 @@ from verdicts import print_hardware, verdict
 from stepkit.children.child import Child, ChildFailed, Report
 
 QUALIFYING_ROUNDS, PROFILED_ROUNDS = 3, 5
-PROFILED = ("stepkit", "by hand, best", "fit, best")
+PROFILED = ("stepkit", "by hand, best", "fit, best", "PyTorch")
 LARGE = ("dcgan", "resnet", "gpt")
 _THREADS = (0, 1)  # The library's default, and one.
 # TensorFlow turns oneDNN on by itself only on some processors.
@@ -162,7 +162,7 @@ def race(
         figure += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})  {each.setting or ''}"
         met += judged(figure, ratio, targets.get(peer, {}).get(workload.name))
     if profiled:
-        profile(workload, {name: (peers[name][0], finalists[name].setting) for name in PROFILED if name in peers})
+        profile(workload, {name: (peers[name][0], finalists[name].setting) for name in PROFILED if name in finalists})
     return met
 
 
@@ -206,7 +206,7 @@ def main() -> bool:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--fit", action="store_true", help="race stepkit.fit")
-    parser.add_argument("--profile", action="store_true", help="also show where TensorFlow's racers spend their time")
+    parser.add_argument("--profile", action="store_true", help="also show where the best racers spend their time")
     asked = parser.parse_args()
     os.environ |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # All share a GPU.
     os.environ["STEPKIT_CACHE"] = (cache := tempfile.TemporaryDirectory()).name  # As on a machine's first run.
