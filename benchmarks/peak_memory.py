@@ -24,6 +24,11 @@ from stepkit.compat.in_tensorflow.tf_graphs import nodes_in
 
 ROWS, POSITIONS, WIDTH, DEPTH = 64, 8192, 32, 16  # Each layer's output takes 67 MB.
 DATA_MB = 900
+HEAVY_IN = {  # A row's shape, the rows, the layers and their width.
+    "weights": ((3000,), 32, 6, 3000),
+    "activations": ((POSITIONS, 1), ROWS, DEPTH, WIDTH),
+    "nothing": ((8,), 32, 6, 8),
+}
 
 
 class Step(stepkit.TrainStep):
@@ -57,9 +62,7 @@ def with_micro_batches(count: int, plan: str) -> tuple[float, float]:
 
 def under_a_plan(heavy_in: str, plan: str) -> tuple[float, float]:
     """The run looks long, so that `auto` makes its trials, and stops after two epochs."""
-    shape, rows, depth, width = (
-        ((3000,), 32, 6, 3000) if heavy_in == "weights" else ((POSITIONS, 1), ROWS, DEPTH, WIDTH)
-    )
+    shape, rows, depth, width = HEAVY_IN[heavy_in]
     data = stepkit.Arrays(np.ones((rows, *shape), np.float32), rows)
     with tempfile.TemporaryDirectory() as os.environ["STEPKIT_CACHE"]:
         return peak_in_mb(lambda: Step(shape, depth, width=width), data, epochs=10**6, plan=plan, threads=1)
@@ -82,6 +85,8 @@ def main() -> bool:
     print_hardware()
     met = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        fixed = pool.map(under_a_plan, ["nothing"] * 3, ("graph", "xla", "auto"))
+        print("        with a tiny model, graph, xla and auto grow by", *(f"{growth:,.0f} MB" for growth, _ in fixed))
         for heavy_in in ("weights", "activations"):
             graph, *others = pool.map(under_a_plan, [heavy_in] * 3, ("graph", "xla", "auto"))
             for plan, (growth, whole) in zip(("xla", "auto"), others, strict=True):

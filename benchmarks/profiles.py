@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ _HOLDS_OTHERS = re.compile("while|call|conditional|(Stateless)?(While|If)|.*Part
 
 def profile_laps(report: Report, library: str, workload: Workload, setting: dict[str, Any]) -> None:
     """Reports the times of each epoch but the first."""
+    if library == "torch":  # Its profiler takes minutes and gigabytes over thousands of steps.
+        workload = replace(workload, steps=min(workload.steps, 20))
     stop: Stop | None = None
     began = 0.0
 
