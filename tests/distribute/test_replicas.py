@@ -171,11 +171,18 @@ def test_batch_norm_keeps_its_digits_beside_a_large_mean():
     assert norm.moving_variance.numpy().item() == pytest.approx(x.astype(np.float64).var(), rel=1e-5)
 
 
+def moments_by_definition(x, axes, keepdims=False):
+    """An older TensorFlow's own have a wrong second derivative."""
+    squares = tf.square(x - tf.reduce_mean(x, axes, keepdims=True))
+    return tf.reduce_mean(x, axes, keepdims), tf.reduce_mean(squares, axes, keepdims)
+
+
 @pytest.mark.slow(every_version=True)
-def test_a_gradient_penalty_through_spectral_and_batch_normalisation(devices):
+@pytest.mark.parametrize("norm", [layers.BatchNormalization, layers.LayerNormalization])
+def test_a_gradient_penalty_through_spectral_and_other_normalisation(devices, norm, monkeypatch):
     def make():
         inner = layers.Dense(3, activation="tanh")
-        return keras.Sequential([keras.Input([3]), layers.SpectralNormalization(inner), layers.BatchNormalization()])
+        return keras.Sequential([keras.Input([3]), layers.SpectralNormalization(inner), norm()])
 
     def penalty(critic, x):
         with tf.GradientTape() as tape:
@@ -184,6 +191,7 @@ def test_a_gradient_penalty_through_spectral_and_batch_normalisation(devices):
         return tf.square(tf.reduce_sum(tf.square(tape.gradient(scores, x)), 1) - 1)
 
     found = trained(make, penalty, points(5), optimizer=lambda: keras.optimizers.SGD(0.001), devices=devices, epochs=2)
+    monkeypatch.setattr(tf.nn, "moments", moments_by_definition)
     keras.utils.set_random_seed(0)
     critic, optimizer = make(), keras.optimizers.SGD(0.001)
     for _ in range(2):

@@ -13,6 +13,7 @@ from stepkit.base.errors import StepkitError, kind_of
 from stepkit.base.log import logger
 from stepkit.compat.functions import helpers_inlined, inlined, unconverted
 from stepkit.compat.global_rng import IsolatedRng
+from stepkit.compat.in_tensorflow.tf_moments import with_right_second_derivatives
 from stepkit.distribute.coordinator import Coordinator
 from stepkit.distribute.cudnn_rnns import rnns_taking_empty_batches
 from stepkit.distribute.empty_batches import taking_empty_batches
@@ -116,6 +117,7 @@ class Task:
             normalising_with_kernels(self.setup.inventory.layers.values() if fuses else []),
             using_kernels(kernels if self.setup.fused_kernels else "never"),
             rnns_taking_empty_batches(self.setup.inventory.layers.values()),
+            with_right_second_derivatives(),
             observed_by(self.observer),
             self.metrics.watching(),
             naming_untrained(self.setup.inventory),
