@@ -8,9 +8,10 @@ from stepkit.base.errors import listing
 from stepkit.base.log import logger
 from stepkit.data.sharing import also_undoing_draws
 from stepkit.driver.divergence.witness import Witness
-from stepkit.driver.evaluation import Evaluation, as_validation
+from stepkit.driver.epoch.evaluation import Evaluation, as_validation
+from stepkit.driver.epoch.hooks import call_hooks
+from stepkit.driver.epoch.stepper import Stepper
 from stepkit.driver.fitting.settling import settle_micro_batches
-from stepkit.driver.hooks import call_hooks
 from stepkit.driver.interrupts import Request
 from stepkit.driver.job import Job
 from stepkit.driver.multi_worker import following_the_chief
@@ -18,12 +19,11 @@ from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
 from stepkit.driver.saving.checkpointing import Checkpointer
 from stepkit.driver.step_runner import StepRunner
-from stepkit.driver.stepper import Stepper
 from stepkit.optimize.learning_rates import optimizer_values
 from stepkit.report.grids import grids_of
-from stepkit.store.best import Best
-from stepkit.store.captions import Spans
-from stepkit.store.history import append_history
+from stepkit.store.results.best import Best
+from stepkit.store.results.captions import Spans
+from stepkit.store.results.history import append_history
 
 
 class Loop:

@@ -11,7 +11,7 @@ from stepkit.base.options import Options
 from stepkit.base.urls import without_secrets
 from stepkit.data.sources.nothing import NoDataPass
 from stepkit.distribute.devices import thread_count
-from stepkit.driver.hooks import metrics_of
+from stepkit.driver.epoch.hooks import metrics_of
 from stepkit.driver.interrupts import Request
 from stepkit.driver.progress import Progress
 from stepkit.driver.step_runner import StepRunner

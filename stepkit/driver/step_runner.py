@@ -80,9 +80,8 @@ class StepRunner:
                     f"The recipe has eval_data, but {record.name} has no evaluate method. Add "
                     "`def evaluate(self, batch)`, which returns a dict of values, or drop eval_data."
                 )
-            self.evaluation = (EagerPlan if plan == "eager" else GraphPlan)(
-                Task(setup, "evaluate", record.evaluate), eval_data
-            )
+            uncompiled = EagerPlan if plan == "eager" else GraphPlan
+            self.evaluation = uncompiled(Task(setup, "evaluate", record.evaluate), eval_data)
         kept_with(record.step).shapes = [plan.specs for plan in self.plans]
 
     @property

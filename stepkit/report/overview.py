@@ -8,13 +8,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from stepkit.base.epoch import ROW_KEYS, Row
-from stepkit.store.best import Best
-from stepkit.store.captions import Spans, caption_of
 from stepkit.store.commits import CHECKPOINTS, Commits
-from stepkit.store.history import stored_rows
 from stepkit.store.lock import is_in_use
 from stepkit.store.metadata import read_metadata
 from stepkit.store.places.place import Place, names_in
+from stepkit.store.results.best import Best
+from stepkit.store.results.captions import Spans, caption_of
+from stepkit.store.results.history import stored_rows
 
 Overview = dict[str, Any]
 _METADATA = ("config", "options", "devices", "plan", "threads", "precision", "versions")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from stepkit.base.epoch import ROW_KEYS, Row
 from stepkit.base.errors import StepkitError, listing, suggestion
-from stepkit.store.best import Best
+from stepkit.store.results.best import Best
 from stepkit.sweeps.trial_run import TrialRun
 
 _USUAL = ("val_loss", "loss")

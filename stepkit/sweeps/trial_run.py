@@ -6,8 +6,8 @@ from typing import Any, Literal
 from stepkit.base.epoch import Row
 from stepkit.report.tensorboard import stored_scalars
 from stepkit.store.commits import CHECKPOINTS, Commits
-from stepkit.store.history import stored_rows
 from stepkit.store.metadata import glance_at
+from stepkit.store.results.history import stored_rows
 from stepkit.sweeps.causes import error_in
 from stepkit.sweeps.folder import OUTPUT, SweepFolder
 from stepkit.sweeps.space.trial import Trial

@@ -15,10 +15,10 @@ from stepkit.report.run import Status, status_after
 from stepkit.store.checkpoint import Checkpoint
 from stepkit.store.files import vacant_name, writing_to
 from stepkit.store.folder import RECIPE_COPY, RunFolder
-from stepkit.store.history import read_history, write_history
 from stepkit.store.manager import CheckpointManager
 from stepkit.store.places.lease import LeaseLost
 from stepkit.store.places.place import Place, place_of
+from stepkit.store.results.history import read_history, write_history
 from stepkit.store.saver import Saver
 from stepkit.store.uploading.remote_folder import RemoteRunFolder, Unsent
 

@@ -10,7 +10,7 @@ from stepkit.data.passes import Reading
 from stepkit.data.sharing import SharedGenerators
 from stepkit.data.stream import Position, Stream
 from stepkit.distribute.replicas import local_replicas
-from stepkit.driver.evaluation import EVAL_STEPS_FIX
+from stepkit.driver.epoch.evaluation import EVAL_STEPS_FIX
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.driver.saving.data_state import DATA, EVAL_DATA

@@ -36,8 +36,8 @@ from stepkit.plans.tracing.task import Setup
 from stepkit.step.logs.metrics import Captions
 from stepkit.step.record import StepRecord
 from stepkit.step.state.inventory import Inventory
-from stepkit.store.captions import Spans, continued
 from stepkit.store.manager import read_whole
+from stepkit.store.results.captions import Spans, continued
 
 
 @dataclass(frozen=True)

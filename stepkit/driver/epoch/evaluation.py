@@ -4,7 +4,7 @@ import time
 from contextlib import nullcontext
 
 from stepkit.base.epoch import Values
-from stepkit.driver.batch_events import BatchEvents
+from stepkit.driver.epoch.batch_events import BatchEvents
 from stepkit.driver.job import Job
 from stepkit.driver.timing import CallSizer
 from stepkit.plans.plan import Plan

@@ -4,7 +4,7 @@ import math
 
 from stepkit.base.epoch import ROW_KEYS, Row
 from stepkit.base.errors import StepkitError, listing, suggestion
-from stepkit.store.captions import Spans, caption_of
+from stepkit.store.results.captions import Spans, caption_of
 
 
 class Best:

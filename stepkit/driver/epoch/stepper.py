@@ -1,15 +1,15 @@
 """The steps of an epoch, cut into calls at each place where something is to be logged or saved."""
 
 from stepkit.base.typed.spans import parse_interval
-from stepkit.driver.batch_events import BatchEvents
 from stepkit.driver.divergence.witness import Witness
+from stepkit.driver.epoch.batch_events import BatchEvents
+from stepkit.driver.epoch.watching import open_watch
 from stepkit.driver.job import Job
 from stepkit.driver.progress import Progress
 from stepkit.driver.progress_logger import ProgressLogger
 from stepkit.driver.saving.checkpointing import Checkpointer
 from stepkit.driver.step_runner import StepRunner
 from stepkit.driver.timing import Cadence, CallSizer
-from stepkit.driver.watching import open_watch
 from stepkit.optimize.learning_rates import optimizer_values
 
 

@@ -1,0 +1,1 @@
+"""What the finished epochs measured: the history, its captions and the best epoch."""
