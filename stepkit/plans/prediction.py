@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from stepkit.base.errors import StepkitError
 from stepkit.compat.in_tensorflow.tf_graphs import nodes_in
+from stepkit.compat.in_tensorflow.tf_order import in_traced_order
 from stepkit.data.batches import as_tensors
 from stepkit.data.specs import Specs, with_few_rows_open
 from stepkit.data.stream import Stream
@@ -59,7 +60,7 @@ def _trace(traces: Traces, call: Callable[[Any], Any], spec: Any) -> Any:
     traces.task.setup.inventory.refresh()  # A layer that was built just now may hold a generator.
     if draws.used() or any(STATEFUL_RANDOM_OP.fullmatch(node.op) for node in nodes_in(function.graph)):
         traces.can_repeat = False
-    return function
+    return in_traced_order(function)
 
 
 def _checked(task: Task, outputs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 Rule = Callable[[tf.Operation], tf.Tensor | None]  # What is to take the place of an op's one output, if anything.
+Edit = Callable[[list[tf.Operation], ExitStack], bool]  # Takes a graph's ops, and tells whether it changed any.
 
 
 def copy_of(op: tf.Operation, inputs: Iterable[tf.Tensor]) -> tf.Operation:
@@ -24,56 +25,73 @@ def copy_of(op: tf.Operation, inputs: Iterable[tf.Tensor]) -> tf.Operation:
     return copy
 
 
-def rewritten(function: Any, rule: Rule) -> Any:
+def rewritten(function: Any, *edits: Edit) -> Any:
     """A second function from the same trace, with its branches and loops. Errors still tell the user's line.
 
     The first stays as it is, since a function is a copy of its graph, taken when it is made.
     """
     with ExitStack() as undo:
-        if not _apply(rule, function.graph, undo):
+        changes = [edit(function.graph.get_operations(), undo) for edit in edits]
+        if not any(changes):
             return function
         return type(function).from_func_graph(function.graph, function.function_type, function._attrs)
 
 
-def _apply(rule: Rule, graph: Any, undo: ExitStack) -> bool:
+def apply_rule(rule: Rule, ops: Iterable[tf.Operation], undo: ExitStack) -> bool:
+    def applied_inside(function: Any) -> Any:
+        return defined_anew(function) if apply_rule(rule, function.graph.get_operations(), undo) else function
+
     has_changed = False
-    for op in graph.get_operations():
+    for op in ops:
         if op.type in ("If", "While", "StatelessIf", "StatelessWhile"):
-            has_changed |= _apply_inside(rule, op, undo)
+            has_changed |= redefine_functions(op, applied_inside, undo)
             continue
-        with graph.as_default(), graph.device(op.device), graph.control_dependencies(op.control_inputs):
+        with op.graph.as_default(), op.graph.device(op.device), op.graph.control_dependencies(op.control_inputs):
             better = rule(op)
         if better is not None:
-            _redirect(op, better, undo)
+            better.set_shape(op.outputs[0].shape)
+            _redirect(op, [better], undo)
             has_changed = True
     return has_changed
 
 
-def _apply_inside(rule: Rule, op: tf.Operation, undo: ExitStack) -> bool:
+def redefine_functions(op: tf.Operation, redefine: Callable[[Any], Any], undo: ExitStack) -> bool:
+    """Its branches, its loop or the function that it calls each become `redefine(function)`."""
+    has_changed = False
+    for attr, value in op.node_def.attr.items():
+        old = [op.graph._get_function(each.name) for each in (value.func, *value.list.func) if each.name]
+        if (new := list(map(redefine, old))) != old:
+            _set_functions(op, attr, new)
+            undo.callback(_set_functions, op, attr, old)
+            has_changed = True
+    return has_changed
+
+
+def defined_anew(function: Any) -> Any:
+    """From its graph as that is now."""
     from tensorflow.python.eager.polymorphic_function import atomic_function
     from tensorflow.python.framework.ops import uid
 
-    has_changed = False
-    for attr, name in _functions_of(op):
-        if _apply(rule, inner := op.graph._get_function(name).graph, undo):
-            better = atomic_function.from_func_graph(f"{name}_{uid()}", inner, {})
-            op.graph._add_function_recursive(better)
-            op._set_func_attr(attr, better.name)
-            undo.callback(op._set_func_attr, attr, name)
-            has_changed = True
-    return has_changed
+    name = f"{tf.compat.as_str(function.name)}_{uid()}"
+    return atomic_function.from_func_graph(name, function.graph, dict(function.attributes))
 
 
-def _redirect(op: tf.Operation, better: tf.Tensor, undo: ExitStack) -> None:
-    (old,) = op.outputs
-    better.set_shape(old.shape)
-    for user, index in uses_of(old):
-        user._update_input(index, better)
-        undo.callback(user._update_input, index, old)
+def bypass(op: tf.Operation, undo: ExitStack) -> None:
+    """For an op that hands on its inputs. Those after it still wait for what it waited for."""
+    users = [*(user for each in op.outputs for user in each.consumers()), *op._control_outputs]
+    for user in users if op.control_inputs else ():
+        _wait_for(user, [*user.control_inputs, *op.control_inputs], undo)
+    _redirect(op, list(op.inputs), undo)
+
+
+def _redirect(op: tf.Operation, others: list[tf.Tensor], undo: ExitStack) -> None:
+    for old, new in zip(op.outputs, others, strict=True):
+        for user, index in uses_of(old):
+            user._update_input(index, new)
+            undo.callback(user._update_input, index, old)
     for follower in op._control_outputs:
-        before = follower.control_inputs
-        _set_control_inputs(follower, [better.op if each is op else each for each in before])
-        undo.callback(_set_control_inputs, follower, before)
+        kept = [each for each in follower.control_inputs if each is not op]
+        _wait_for(follower, [*kept, *(each.op for each in others)], undo)
 
 
 def graphs_of(op: tf.Operation) -> dict[str, Any]:
@@ -87,9 +105,21 @@ def uses_of(tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
     return [(user, index) for user in users for index, each in enumerate(user.inputs) if each is tensor]
 
 
+def _wait_for(op: tf.Operation, others: list[tf.Operation], undo: ExitStack) -> None:
+    undo.callback(_set_control_inputs, op, op.control_inputs)
+    _set_control_inputs(op, list(dict.fromkeys(others)))
+
+
 def _set_control_inputs(op: tf.Operation, inputs: list[tf.Operation]) -> None:
     op._remove_all_control_inputs()
     op._add_control_inputs(inputs)
+
+
+def _set_functions(op: tf.Operation, attr: str, functions: list[Any]) -> None:
+    for each in functions:
+        op.graph._add_function_recursive(each)
+    names = [each.name for each in functions]
+    op._set_func_attr(attr, *names) if op.node_def.attr[attr].HasField("func") else op._set_func_list_attr(attr, names)
 
 
 def _functions_of(op: tf.Operation) -> Iterator[tuple[str, str]]:

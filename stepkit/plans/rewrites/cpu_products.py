@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow import tf_onednn, tf_rewriting
+from stepkit.compat.in_tensorflow.tf_order import in_traced_order
 from stepkit.compat.versions import trying_speed_up
 from stepkit.plans.rewrites import convolutions, matrices
 
@@ -19,8 +20,8 @@ def with_fast_products(function: Any) -> Any:
         rules = matrices.FOLDS | (
             matrices.THROUGH_ONEDNN | convolutions.THROUGH_ONEDNN if tf_onednn.lies_idle() else {}
         )
-        return tf_rewriting.rewritten(function, functools.partial(_faster, rules))
-    return function
+        return in_traced_order(function, functools.partial(tf_rewriting.apply_rule, functools.partial(_faster, rules)))
+    return in_traced_order(function)
 
 
 def _faster(rules: dict[str, tf_rewriting.Rule], op: tf.Operation) -> tf.Tensor | None:

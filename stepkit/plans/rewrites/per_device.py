@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow import tf_rewriting
+from stepkit.compat.in_tensorflow.tf_order import keep_in_order
 from stepkit.data.batches import components
 from stepkit.plans.rewrites.stages import Stage, is_collective, ops_of, stages_of
 
@@ -41,6 +42,7 @@ class PerDevice:
             for op in stage.ops:
                 with tf.device(op.device):
                     (self._repeat_alone if alone else _repeat)(op, values, copies)
+        keep_in_order(copies.values())
         return _value_of(self._function.outputs[0], values)
 
     def _repeat_alone(self, op: tf.Operation, values: Values, copies: dict[tf.Operation, tf.Operation]) -> None:

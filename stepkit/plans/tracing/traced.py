@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepkit.compat.in_tensorflow.tf_graphs import branching, is_stateful, nodes_in
+from stepkit.compat.in_tensorflow.tf_order import in_traced_order
 from stepkit.data.specs import with_few_rows_open
 from stepkit.distribute.devices import first_gpu
 from stepkit.optimize.shortcuts.kernels import let_leaky_relus_fuse
@@ -79,7 +80,7 @@ class TracedStep:
         """The fastest form of a variant without XLA."""
         setup = self._task.setup
         is_rewritten = setup.rewrites and setup.fused_kernels and first_gpu(setup.strategy) is None
-        return with_fast_products(function) if is_rewritten else function
+        return with_fast_products(function) if is_rewritten else in_traced_order(function)
 
     def nodes(self) -> Iterator[Any]:
         """Of every variant, and of the functions that it calls."""
