@@ -19,6 +19,7 @@ _INLINED = ("If", "Case", "While", "PartitionedCall")
 
 def in_traced_order(function: Any, *edits: tf_rewriting.Edit) -> Any:
     """The function to run in its place, after any other edits. It cannot be differentiated."""
+    # Looking first takes no private name, so a step without that op still trains where one is gone.
     if any(node.op == "IdentityN" for node in nodes_in(function.graph)):
         edits = (*edits, _bypass_all)
     return tf_rewriting.rewritten(function, *edits)

@@ -1,6 +1,7 @@
 """Private TensorFlow names for making other graphs from a traced one."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,8 +16,8 @@ def copy_of(op: tf.Operation, inputs: Iterable[tf.Tensor]) -> tf.Operation:
     from tensorflow.python.ops import handle_data_util
 
     graph = tf.compat.v1.get_default_graph()
-    for _, name in _functions_of(op):
-        graph._add_function_recursive(op.graph._get_function(name))
+    for function in itertools.chain(*_functions_of(op).values()):
+        graph._add_function_recursive(function)
     attrs = {name: value for name, value in op.node_def.attr.items() if name != "_class"}  # That names other ops.
     copy = graph._create_op_internal(op.type, list(inputs), [each.dtype for each in op.outputs], None, op.name, attrs)
     for old, new in zip(op.outputs, copy.outputs, strict=True):
@@ -58,8 +59,7 @@ def apply_rule(rule: Rule, ops: Iterable[tf.Operation], undo: ExitStack) -> bool
 def redefine_functions(op: tf.Operation, redefine: Callable[[Any], Any], undo: ExitStack) -> bool:
     """Its branches, its loop or the function that it calls each become `redefine(function)`."""
     has_changed = False
-    for attr, value in op.node_def.attr.items():
-        old = [op.graph._get_function(each.name) for each in (value.func, *value.list.func) if each.name]
+    for attr, old in _functions_of(op).items():
         if (new := list(map(redefine, old))) != old:
             _set_functions(op, attr, new)
             undo.callback(_set_functions, op, attr, old)
@@ -78,9 +78,9 @@ def defined_anew(function: Any) -> Any:
 
 def bypass(op: tf.Operation, undo: ExitStack) -> None:
     """For an op that hands on its inputs. Those after it still wait for what it waited for."""
-    users = [*(user for each in op.outputs for user in each.consumers()), *op._control_outputs]
-    for user in users if op.control_inputs else ():
-        _wait_for(user, [*user.control_inputs, *op.control_inputs], undo)
+    if op.control_inputs:
+        for user in [*(user for each in op.outputs for user in each.consumers()), *op._control_outputs]:
+            _wait_for(user, [*user.control_inputs, *op.control_inputs], undo)
     _redirect(op, list(op.inputs), undo)
 
 
@@ -97,7 +97,7 @@ def _redirect(op: tf.Operation, others: list[tf.Tensor], undo: ExitStack) -> Non
 def graphs_of(op: tf.Operation) -> dict[str, Any]:
     """Of its branches, its loop or the function that it calls, by the name of the attribute."""
     has_some = op.type.endswith(("If", "While", "PartitionedCall"))
-    return {attr: op.graph._get_function(name).graph for attr, name in _functions_of(op)} if has_some else {}
+    return {attr: function.graph for attr, (function,) in _functions_of(op).items()} if has_some else {}
 
 
 def uses_of(tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
@@ -119,10 +119,14 @@ def _set_functions(op: tf.Operation, attr: str, functions: list[Any]) -> None:
     for each in functions:
         op.graph._add_function_recursive(each)
     names = [each.name for each in functions]
-    op._set_func_attr(attr, *names) if op.node_def.attr[attr].HasField("func") else op._set_func_list_attr(attr, names)
+    if op.node_def.attr[attr].HasField("func"):
+        op._set_func_attr(attr, *names)
+    else:
+        op._set_func_list_attr(attr, names)
 
 
-def _functions_of(op: tf.Operation) -> Iterator[tuple[str, str]]:
-    """The names of its attributes that hold functions, each with a function's name."""
-    attrs = op.node_def.attr.items()
-    return ((attr, each.name) for attr, value in attrs for each in (value.func, *value.list.func) if each.name)
+def _functions_of(op: tf.Operation) -> dict[str, list[Any]]:
+    """By the name of each attribute that holds some. Only a `Case` has several in one."""
+    named = {attr: (value.func, *value.list.func) for attr, value in op.node_def.attr.items()}
+    found = {attr: [op.graph._get_function(each.name) for each in held if each.name] for attr, held in named.items()}
+    return {attr: functions for attr, functions in found.items() if functions}
